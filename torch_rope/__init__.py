@@ -1,0 +1,1 @@
+"""Exact, fast position encodings for PyTorch."""

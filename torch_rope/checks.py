@@ -1,0 +1,35 @@
+"""Argument checks that give every setting the same kind of error."""
+
+import importlib
+import math
+from numbers import Integral, Real
+from types import ModuleType
+
+
+def check_int(name: str, value: object, minimum: int = 1, maximum: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name}={value!r} must be an int")
+    number = int(value)
+    if number < minimum:
+        raise ValueError(f"{name}={value!r} must be at least {minimum}")
+    if maximum is not None and number > maximum:
+        raise ValueError(f"{name}={value!r} must be at most {maximum}")
+    return number
+
+
+def check_number(name: str, value: object, above: float = 0.0) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name}={value!r} must be a number")
+    if not above < float(value) < math.inf:
+        raise ValueError(f"{name}={value!r} must be finite and greater than {above:g}")
+    return float(value)
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra provides it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{module} is needed here and is not installed; install torch-rope with its [{extra}] extra"
+        ) from error
