@@ -198,7 +198,7 @@ class Llama3(Scaling):
             )
 
     def scale(self, frequencies: Tensor, theta: float) -> Tensor:
-        turns = frequencies * self.original_length / math.tau
+        turns = frequencies.abs() * self.original_length / math.tau
         band = self.high_freq_factor - self.low_freq_factor or 1e-12  # Llama 4 has no band, only a step
         return _interpolate(frequencies, self.factor, (self.high_freq_factor - turns) / band)
 

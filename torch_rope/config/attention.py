@@ -1,0 +1,81 @@
+"""A model's attention block, for the families that `Attention` reproduces."""
+
+from typing import Any
+
+from torch_rope.attention import Attention
+from torch_rope.config.config_rules import has_window
+from torch_rope.config.families import family_table
+from torch_rope.config.layers import FULL, SLIDING
+from torch_rope.config.loader import build, describe_values, read_values
+from torch_rope.config.rotary import head_width
+from torch_rope.config.source import Source
+from torch_rope.config.values import Values, brief, is_number
+
+MAX_PROJECTION_VALUES = 2**30
+_USE_THE_ENCODING = "build the block yourself, with from_config(source) as its encoding"
+
+
+def attention_from_config(source: Source, *, layer: int | str = 0) -> Attention:
+    """One layer's attention, ready for the checkpoint's weights. An absolute encoding is left out."""
+    values = read_values(source)
+    options = values.family.get("attention")
+    if not options:
+        known = ", ".join(name for name, family in family_table().items() if "attention" in family)
+        raise ValueError(
+            f"Attention would not reproduce model_type={brief(values.model_type)}, only {known}; {_USE_THE_ENCODING}"
+        )
+    for key in (*options.get("unsupported", ()), "per_layer_config"):
+        if values.get(key):
+            raise values.refusal(key, f"is something that Attention does not do; {_USE_THE_ENCODING}")
+
+    description = describe_values(values, {})
+    recipe = description.recipe(layer)
+    layer_type = layer if isinstance(layer, str) else description.layer(layer).type
+    if layer_type not in (FULL, SLIDING):
+        raise ValueError(
+            f"layer={layer!r} is of type {brief(layer_type)}, which Attention does not reproduce"
+        )
+    dim, heads, head_dim = (
+        values.integer("hidden_size"),
+        values.integer("num_attention_heads"),
+        head_width(values),
+    )
+    if dim * heads * head_dim > MAX_PROJECTION_VALUES:
+        raise ValueError(
+            f"hidden_size={dim} by {heads} heads of {head_dim} is past the limit of 2**30 weights in a projection"
+        )
+    windowed = options.get("window") and layer_type == SLIDING and has_window(values)
+    return Attention(
+        dim,
+        heads,
+        encoding=build(recipe) if description.kind == "rotary" else None,
+        num_kv_heads=heads
+        if values.is_null("num_key_value_heads")
+        else values.integer("num_key_value_heads", heads),
+        head_dim=head_dim,
+        causal=values.flag("is_causal", True),
+        qk_norm=options.get("qk_norm", False),
+        norm_eps=values.number("rms_norm_eps", 1e-6),
+        sliding_window=values.integer("sliding_window") if windowed else None,
+        qkv_bias=_switch(values, options.get("qkv_bias", False)),
+        out_bias=_switch(values, options.get("out_bias", False)),
+        dropout=_dropout(values, options.get("dropout", "attention_dropout")),
+        scale=_scale(values, options),
+    )
+
+
+def _switch(values: Values, option: bool | str) -> bool:
+    return values.flag(option) if isinstance(option, str) else option
+
+
+def _dropout(values: Values, key: str) -> float:
+    rate = values.get(key, 0.0)
+    if not is_number(rate) or not 0 <= rate < 1:
+        raise values.refusal(key, "must be at least 0 and below 1")
+    return float(rate)
+
+
+def _scale(values: Values, options: dict[str, Any]) -> float | None:
+    if "scale" in options:
+        return values.number(options["scale"])
+    return None if _switch(values, options.get("scaled", True)) else 1.0

@@ -1,0 +1,268 @@
+"""Families' own keys, translated into the common ones before anything reads them.
+
+The family table names these rules.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from torch_rope.config.layers import FULL, LINEAR, SLIDING, layer_types
+from torch_rope.config.values import Values
+
+ConfigRule = Callable[[Values], None]
+CONFIG_RULES: dict[str, ConfigRule] = {}
+
+
+def config_rule(rule: ConfigRule) -> ConfigRule:
+    CONFIG_RULES[rule.__name__] = rule
+    return rule
+
+
+def _amend_family(values: Values, **facts: Any) -> None:
+    values.family = {**values.family, **facts}
+
+
+def _assume_types(values: Values, type_at: Callable[[int], str]) -> None:
+    if not values.get("layer_types"):
+        values.stated["layer_types"] = [type_at(index) for index in range(values.depth())]
+
+
+def _types_from_list(values: Values, key: str, type_of: Callable[[Any], str]) -> None:
+    if values.has(key):
+        _assume_types(values, [type_of(item) for item in values.by_layer(key)].__getitem__)
+
+
+# Keys that choose the kind of encoding
+
+
+@config_rule
+def falcon(values: Values) -> None:
+    if values.flag("alibi"):
+        _amend_family(values, kind="alibi", scaled_alibi=True)
+
+
+@config_rule
+def mpt(values: Values) -> None:
+    attention = Values(values.mapping("attn_config"))
+    if not attention.flag("alibi", True) or attention.flag("rope"):
+        raise ValueError(
+            "attn_config turns ALiBi off, and only MPT's ALiBi is known; build the encoding yourself"
+        )
+    values.stated["alibi_bias_max"] = attention.get("alibi_bias_max")
+
+
+@config_rule
+def esm(values: Values) -> None:
+    if values.get("position_embedding_type") != "rotary":
+        _amend_family(values, kind="learned", index_offset="padding")
+
+
+@config_rule
+def fixed_table(values: Values) -> None:
+    if values.flag("sinusoidal_pos_embds") or values.flag("sinusoidal_embeddings"):
+        _amend_family(values, kind="sinusoidal", interleaved=True)
+
+
+@config_rule
+def whisper(values: Values) -> None:
+    if values.stack == "encoder":
+        spellings = {"max_position_embeddings": ["max_source_positions"]}
+        _amend_family(values, kind="sinusoidal", endpoint=True, spellings=spellings)
+
+
+@config_rule
+def granite_hybrid(values: Values) -> None:
+    if values.get("position_embedding_type") != "rope":
+        _amend_family(values, kind="none")
+
+
+@config_rule
+def null_theta(values: Values) -> None:
+    rope = Values(values.mapping("rope_scaling") or values.mapping("rope_parameters"))
+    if (rope if "rope_theta" in rope.stated else values).is_null("rope_theta"):
+        _amend_family(values, kind="none")
+
+
+@config_rule
+def zamba2(values: Values) -> None:
+    if not values.flag("use_mem_rope"):
+        _amend_family(values, kind="none")
+    # The shared block attends over the hidden state joined to the embeddings.
+    values.defaults["head_dim"] = 2 * values.integer("hidden_size") // values.integer("num_attention_heads")
+    if values.flag("use_long_context"):
+        values.stated["max_position_embeddings"] = 16384
+
+
+# Other spellings of the rotary settings
+
+_COMMON_KEYS = {
+    *("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor", "rotary_dim", "rotary_pct"),
+    *("rotary_emb_base", "qk_rope_head_dim", "qk_nope_head_dim", "no_rope_layers"),
+}
+
+
+@config_rule
+def generic(values: Values) -> None:
+    """With no row to go by, the keys that are present decide, and one that we cannot read is a refusal."""
+    rope = Values(values.mapping("rope_scaling") or values.mapping("rope_parameters"))
+    latent = values.has("qk_rope_head_dim")
+    _amend_family(values, latent=latent, scales_softmax=latent)
+    if rope.has("mrope_section"):
+        _amend_family(values, mrope="interleaved" if rope.flag("mrope_interleaved") else "chunked")
+    if values.has("no_rope_layers"):
+        _amend_family(values, rules=["no_rope_layers"])
+    unread = [
+        key
+        for key, value in values.stated.items()
+        if re.search("(^|_)(rope|rotary|alibi)", str(key))
+        and key not in _COMMON_KEYS
+        and value not in (None, False)
+    ]
+    needs = {"theta": f"the meaning of {', '.join(map(str, unread))} is not known"} if unread else {}
+    if values.model_type:
+        reason = "it is not a known family, and no config says whether adjacent channels pair up"
+        needs = {"interleaved": reason, **needs}
+        _amend_family(values, attention=None)
+    _amend_family(values, needs=needs)
+    window_everywhere(values)
+
+
+@config_rule
+def dbrx(values: Values) -> None:
+    attention = Values(values.mapping("attn_config"))
+    if attention.has("rope_theta"):
+        rope = {**values.mapping("rope_parameters"), "rope_theta": attention.get("rope_theta")}
+        values.stated["rope_parameters"] = rope
+
+
+@config_rule
+def chatglm(values: Values) -> None:
+    if values.get("rope_ratio") == 16:
+        reason = "rope_ratio=16 divides the positions in ChatGLM2-32K, and multiplies theta in later models"
+        _amend_family(values, needs={"theta": reason})
+    elif values.has("rope_ratio"):
+        values.stated["rope_theta"] = 10_000 * values.number("rope_ratio")
+
+
+@config_rule
+def qwen(values: Values) -> None:
+    if values.flag("use_dynamic_ntk"):
+        reason = "use_dynamic_ntk raises theta in steps past seq_length; scaling=None is right up to there"
+        _amend_family(values, needs={"scaling": reason})
+
+
+@config_rule
+def deepseek_v4(values: Values) -> None:
+    """Sliding layers rotate plainly. Compressed ones have their own theta, and the scaling."""
+    compressed = {0: SLIDING, 4: "compressed_sparse_attention"}
+    _types_from_list(
+        values, "compress_ratios", lambda ratio: compressed.get(ratio, "heavily_compressed_attention")
+    )
+    if values.has("qk_rope_head_dim") and not values.has("partial_rotary_factor"):
+        values.stated["partial_rotary_factor"] = values.integer("qk_rope_head_dim") / values.integer(
+            "head_dim"
+        )
+    _amend_family(values, theta_keys={"main": "rope_theta", "compress": "compress_rope_theta"})
+    rope = values.mapping("rope_scaling") or values.mapping("rope_parameters")
+    if rope and "compress" not in rope:
+        scaling = {
+            key: value for key, value in rope.items() if key not in ("rope_theta", "partial_rotary_factor")
+        }
+        values.stated |= {
+            "rope_scaling": None,
+            "rope_parameters": {"compress": {"attention_factor": 1.0} | scaling},
+        }
+
+
+@config_rule
+def values_by_layer(values: Values) -> None:
+    """`rope_theta` and `partial_rotary_factors` as lists, in which layers of one type agree."""
+    if values.has("rope_parameters"):
+        values.stated.pop("rope_theta", None)
+        return
+    types = layer_types(values) or []
+    by_type: dict[str, dict[str, Any]] = {name: {} for name in types}
+    for key, name in (("rope_theta", "rope_theta"), ("partial_rotary_factors", "partial_rotary_factor")):
+        if values.has(key):
+            listed = (
+                values.by_layer(key) if isinstance(values.get(key), list) else [values.get(key)] * len(types)
+            )
+            for layer_type, value in zip(types, listed, strict=True):
+                if by_type[layer_type].setdefault(name, value) != value:
+                    raise values.refusal(key, f"must agree among the {layer_type!r} layers")
+    if any(by_type.values()):
+        values.stated |= {"rope_parameters": by_type, "rope_theta": None}
+
+
+# Other ways to list the layer types
+
+
+@config_rule
+def attn_layer_indices(values: Values) -> None:
+    attending = values.items("attn_layer_indices")
+    _assume_types(values, lambda index: FULL if index in attending else LINEAR)
+
+
+@config_rule
+def full_attn_idxs(values: Values) -> None:
+    if values.has("full_attn_idxs"):
+        attending = values.items("full_attn_idxs")
+        _assume_types(values, lambda index: FULL if index in attending else "conv")
+
+
+@config_rule
+def block_types(values: Values) -> None:
+    if blocks := values.items("block_types", str):
+        _assume_types(values, lambda index: SLIDING if blocks[index % len(blocks)] == "attention" else LINEAR)
+
+
+@config_rule
+def hybrid_layer_pattern(values: Values) -> None:
+    _types_from_list(values, "hybrid_layer_pattern", lambda sliding: SLIDING if sliding else FULL)
+
+
+@config_rule
+def attention_windows(values: Values) -> None:
+    if isinstance(windows := values.get("attention_windows"), list):
+        values.stated["attention_windows"] = [window or 0 for window in windows]
+    _types_from_list(values, "attention_windows", lambda window: SLIDING if window else FULL)
+
+
+@config_rule
+def mlp_blocks(values: Values) -> None:
+    """The file counts attention and its MLP as two layers."""
+    if "mlp" in (blocks := values.items("layer_types", str)):
+        values.stated |= {"layer_types": blocks[::2], "num_hidden_layers": len(blocks) // 2}
+
+
+@config_rule
+def window_switch(values: Values) -> None:
+    if not values.flag("use_sliding_window"):
+        values.stated["sliding_window"] = None
+
+
+def has_window(values: Values) -> bool:
+    return not values.is_null("sliding_window") and values.get("sliding_window") is not None
+
+
+@config_rule
+def window_everywhere(values: Values) -> None:
+    if has_window(values) and values.flag("use_sliding_window", True):
+        _amend_family(values, pattern={"repeat": [SLIDING]})
+    else:
+        _amend_family(values, pattern={"repeat": [FULL]})
+
+
+@config_rule
+def window_from_layer(values: Values) -> None:
+    if has_window(values):
+        first = values.integer("max_window_layers", minimum=0)
+        _assume_types(values, lambda index: SLIDING if index >= first else FULL)
+
+
+@config_rule
+def window_alternating(values: Values) -> None:
+    if has_window(values):
+        end = values.integer("max_window_layers", minimum=0)
+        _assume_types(values, lambda index: SLIDING if index % 2 == 0 and index < end else FULL)

@@ -1,0 +1,109 @@
+"""What a config means, as plain values: one recipe per layer."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch_rope.checks import check_int
+from torch_rope.scaling import Scaling
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to build one encoding.
+
+    `settings` are its constructor's arguments. `origins` says who gave each: "file", "family" or
+    "override". `notes` are things in the file that the encoding does not cover.
+    """
+
+    kind: str
+    settings: dict[str, Any]
+    origins: dict[str, str] = field(compare=False)
+    notes: tuple[str, ...] = field(default=(), compare=False)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A layer's type, and its recipe: None if it uses no positions.
+
+    `rope_label` is the layer's key in `rope_parameters`. In nearly all families that is its type.
+    """
+
+    type: str
+    rope_label: str
+    recipe: Recipe | None
+
+
+@dataclass(frozen=True)
+class Description:
+    """A model's position encodings.
+
+    `kind` is rotary, learned, sinusoidal, alibi, relative_bias or none. `max_length` is the longest
+    context that the config claims; `trained_length` is the one before any scaling rule stretched it.
+    If `depth` is None, the layers are all alike and `layers` has one entry.
+    """
+
+    model_type: str | None
+    kind: str
+    depth: int | None
+    max_length: int | None
+    trained_length: int | None
+    layers: tuple[Layer, ...]
+
+    def groups(self) -> list[tuple[Layer, list[int]]]:
+        """Each distinct layer, with the indices at which it occurs."""
+        groups: list[tuple[Layer, list[int]]] = []
+        for index, layer in enumerate(self.layers):
+            indices = next((indices for known, indices in groups if known == layer), None)
+            if indices is None:
+                groups.append((layer, indices := []))
+            indices.append(index)
+        return groups
+
+    def recipe(self, layer: int | str | None = None) -> Recipe | None:
+        """The recipe of a layer, given by index or type; or that of all layers, which must then agree."""
+        if layer is None:
+            chosen = list(self.layers)
+        elif isinstance(layer, str):
+            chosen = [each for each in self.layers if layer in (each.type, each.rope_label)]
+        else:
+            chosen = [self.layer(layer)]
+        if not chosen:
+            raise ValueError(f"layer={layer!r} is not a layer type of this model; {self._choices()}")
+        if any(each.recipe != chosen[0].recipe for each in chosen):
+            which = "layers" if layer is None else f"{layer!r} layers"
+            raise ValueError(
+                f"the {which} of this model differ in their position encoding; {self._choices()}"
+            )
+        return chosen[0].recipe
+
+    def layer(self, index: int) -> Layer:
+        last = None if self.depth is None else self.depth - 1
+        index = check_int("layer", index, minimum=0, maximum=last)
+        return self.layers[0 if self.depth is None else index]
+
+    def _choices(self) -> str:
+        listed = (
+            f"{layer.type!r} ({'no positions, ' if layer.recipe is None else ''}first at index {indices[0]})"
+            for layer, indices in self.groups()[:8]
+        )
+        return f"pass layer= an index or a type: {', '.join(listed)}"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The same facts in a form that `json.dumps` takes, with equal layers listed once."""
+        summary = {name: value for name, value in vars(self).items() if name != "layers"}
+        summary["layers"] = [
+            {"type": layer.type, "indices": indices if self.depth else None, **_plain(layer.recipe)}
+            for layer, indices in self.groups()
+        ]
+        return summary
+
+
+def _plain(recipe: Recipe | None) -> dict[str, Any]:
+    recipe = recipe or Recipe("none", {}, {})
+    settings = dict(recipe.settings)
+    scaling = settings.get("scaling")
+    if isinstance(scaling, Scaling):
+        values = dataclasses.asdict(scaling) if dataclasses.is_dataclass(scaling) else {}
+        settings["scaling"] = {"rule": type(scaling).__name__, **values}
+    return {**vars(recipe), "settings": settings}

@@ -1,0 +1,102 @@
+"""The family table: what a `model_type` implies and its config file does not say.
+
+`families.json` has one row per type. A missing field means no, none, or Llama's way.
+
+Measured by `scripts/update_families.py`:
+
+    defaults, aliases   values for keys that a file omits; another name for a key
+    rope                the rope dict of a file that has none
+    rope_by_layer       the same, by layer type; null for no rotation
+    pattern             the layer types of a file that lists none: `first`, then `repeat` in a cycle whose
+                        length `period_key` may change, and `last`; `from_end` reverses the whole
+    unrotated           layer types that attend without rotating
+    interleaved, backwards, rotates_last   the geometry
+    latent              multi-head latent attention: only a slice of `qk_rope_head_dim` channels rotates
+    reads_head_dim, reads_partial          whether the model obeys `head_dim` and `partial_rotary_factor`
+    scales_softmax      whether YaRN's `mscale_all_dim` reaches the softmax
+    mrope, mrope_section                   how pairs are shared among position axes
+    inner               a composite's language model, by stack: [key, model_type, may the file name another]
+
+Written from the model's code:
+
+    kind                learned, sinusoidal, alibi, relative_bias or none; rotary if absent
+    like                the type whose row serves, for models that ship their own code
+    rules               functions in `config_rules.py` and `layer_rules.py` that read the family's own keys
+    spellings           the only names under which a key is read
+    pairing_key, reads_rotary_dim, rope_type_names, static_alpha   a family's own rotary keys and names
+    theta_keys, scaled_layers   by layer type: which top-level key is theta, and who gets `rope_scaling`
+    rope_labels         the name of each layer type's rope dict, where it has another
+    theta_on_top        a composite's own `rope_theta` is meant for its language model
+    index_offset, endpoint      the rows of an absolute table; "padding" means `pad_token_id` + 1
+    needs, unsupported  settings that no config determines; keys that must be unset
+    attention           `Attention` reproduces the family; each option is a value or the key that holds it
+"""
+
+import functools
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch_rope.config.values import Family, Values, brief
+
+# For a config that names no family, or one that is not in the table: obey whatever it states.
+GENERIC: Family = {
+    "reads_head_dim": True,
+    "reads_partial": True,
+    "reads_rotary_dim": True,
+    "rules": ["generic"],
+    "aliases": {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"},
+    "attention": {"qkv_bias": "attention_bias", "out_bias": "attention_bias", "window": True},
+}
+_LANGUAGE_MODEL_KEYS = ("text_config", "llm_config", "language_config")
+_MAX_NESTING = 4
+
+
+@functools.cache
+def family_table() -> dict[str, Family]:
+    return json.loads(Path(__file__).with_name("families.json").read_bytes())
+
+
+def language_model(config: Mapping[str, Any], stack: str) -> Values:
+    """The part of a config that describes the text stack, joined to its family's row."""
+    if stack not in ("encoder", "decoder"):
+        raise ValueError(f"stack={stack!r} must be 'encoder' or 'decoder'")
+    model_type = config.get("model_type")
+    for _ in range(_MAX_NESTING):
+        if not isinstance(model_type, str | None):
+            raise ValueError(f"model_type={brief(model_type)} must be a string")
+        family = _family(model_type)
+        inner = _inner(Values(config, family, model_type), stack)
+        if inner is None:
+            return Values(config, family, model_type or None, stack)
+        config, model_type = inner
+    raise ValueError(f"the config nests more than {_MAX_NESTING} models deep; pass the language model's own")
+
+
+def _family(model_type: str | None) -> Family:
+    family = family_table().get(model_type or "", GENERIC)
+    return family_table()[family["like"]] if "like" in family else family
+
+
+def _inner(outer: Values, stack: str) -> tuple[Mapping[str, Any], Any] | None:
+    if outer.family is GENERIC:
+        for key in _LANGUAGE_MODEL_KEYS:
+            if nested := outer.mapping(key):
+                return nested, nested.get("model_type") or outer.model_type
+    if "inner" not in outer.family:
+        return None
+    stacks = outer.family["inner"]
+    key, model_type, file_may_choose = stacks.get("text") or stacks[stack]
+    nested = outer.mapping(key)
+    if not nested:
+        if not outer.has("num_attention_heads", "rope_theta", "rope_scaling", "rope_parameters"):
+            raise ValueError(
+                f"this {outer.model_type!r} config has no {key}, which describes its language model; "
+                "add it, or pass the language model's own config"
+            )
+        return outer.stated, model_type  # older files keep everything at the top level
+    if outer.family.get("theta_on_top") and outer.has("rope_theta"):
+        rope = {**Values(nested).mapping("rope_parameters"), "rope_theta": outer.get("rope_theta")}
+        nested = {**nested, "rope_parameters": rope}
+    return nested, (file_may_choose and nested.get("model_type")) or model_type

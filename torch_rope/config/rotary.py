@@ -1,0 +1,141 @@
+"""The settings of one layer's `RotaryEmbedding`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch_rope.checks import check_int, check_number
+from torch_rope.config.description import Recipe
+from torch_rope.config.draft import Draft
+from torch_rope.config.rope_types import read_scaling, rope_type
+from torch_rope.config.values import Values
+from torch_rope.positions import mrope_axes
+from torch_rope.scaling import LongRoPE, Scaling
+
+MAX_HEAD_DIM = 4096
+_NOT_THE_ENCODINGS = {
+    "llama_4_scaling_beta": "llama_4_scaling_beta scales queries by their position, which is up to the attention",
+    "attn_factor": "attn_factor is ignored, as in transformers; the key that it reads is attention_factor",
+}
+
+
+def rotary_recipe(values: Values, rope: Values, overrides: Mapping[str, Any]) -> Recipe:
+    family, draft = values.family, Draft("rotary", overrides)
+    draft.notes += [note for key, note in _NOT_THE_ENCODINGS.items() if rope.get(key)]
+
+    head_dim = draft.settle("head_dim", lambda: head_width(values), _head_origin(values))
+    check_int("head_dim", head_dim, minimum=2, maximum=MAX_HEAD_DIM)
+    theta = draft.settle("theta", lambda: rope.number("rope_theta"), rope.origin("rope_theta"))
+    width_origin = (
+        "file" if _reads_width(values) or (family.get("reads_partial") and rope.has(_PARTIAL)) else "family"
+    )
+    width = draft.settle("rotary_dim", lambda: _rotary_width(values, rope, head_dim, draft), width_origin)
+    width = check_int("rotary_dim", head_dim if width is None else width, minimum=2)
+    pairs = (width + 1) // 2
+
+    pairing_key = family.get("pairing_key", "")
+    interleaved = bool(family.get("interleaved"))
+    draft.settle("interleaved", lambda: values.flag(pairing_key, interleaved), values.origin(pairing_key))
+    draft.settle("rotary_start", lambda: head_dim - 2 * pairs if family.get("rotates_last") else 0)
+    draft.settle("scaling", lambda: _scaling(values, rope, width), rope.origin("rope_type"))
+    if "mrope" in family:
+        draft.settle("axes", lambda: _axes(values, rope, pairs), rope.origin("mrope_section"))
+
+    if width % 2 and "rotary_dim" not in overrides:
+        # transformers rotates one more channel, and keeps the odd width in the exponent.
+        draft.settings["rotary_dim"] = 2 * pairs
+    if width % 2 or family.get("backwards"):
+        sign, base = -1 if family.get("backwards") else 1, check_number("theta", theta)
+        draft.settle(
+            "frequencies", lambda: tuple(sign * base ** (-2 * pair / width) for pair in range(pairs))
+        )
+    return draft.finish()
+
+
+_PARTIAL = "partial_rotary_factor"
+
+
+def head_width(values: Values) -> int:
+    if values.family.get("latent"):
+        return values.integer("qk_rope_head_dim", minimum=2, maximum=MAX_HEAD_DIM)
+    if (
+        values.family.get("reads_head_dim")
+        and values.get("head_dim") is not None
+        and not values.is_null("head_dim")
+    ):
+        return values.integer("head_dim", minimum=2, maximum=MAX_HEAD_DIM)
+    hidden_size, heads = values.integer("hidden_size"), values.integer("num_attention_heads")
+    width = hidden_size // heads
+    derived = f"hidden_size={hidden_size} over num_attention_heads={heads} gives heads of {width}"
+    if not 2 <= width <= MAX_HEAD_DIM:
+        raise ValueError(f"{derived}, and a head must have 2 to {MAX_HEAD_DIM} channels")
+    if values.has("head_dim") and values.get("head_dim") != width:
+        raise values.refusal("head_dim", f"is not read by this family, where {derived}")
+    return width
+
+
+def _head_origin(values: Values) -> str:
+    if values.family.get("latent"):
+        return values.origin("qk_rope_head_dim")
+    if values.get("head_dim") is not None:
+        return values.origin("head_dim")
+    return values.origin("hidden_size", "num_attention_heads")
+
+
+def _reads_width(values: Values) -> bool:
+    return bool(values.family.get("reads_rotary_dim")) and values.has("rotary_dim")
+
+
+def _rotary_width(values: Values, rope: Values, head_dim: int, draft: Draft) -> int:
+    family, name = values.family, rope_type(rope, values)
+    width = head_dim
+    if family.get("latent") or name == "proportional":
+        pass  # the whole slice, or the whole head, is paired up
+    elif family.get("reads_partial") and rope.has(_PARTIAL):
+        width = _part_of(head_dim, rope)
+    elif family.get("reads_rotary_dim") and values.get("rotary_dim") and not values.is_null("rotary_dim"):
+        width = values.integer("rotary_dim", minimum=2, maximum=head_dim)
+    elif family.get("reads_partial"):
+        width = _part_of(head_dim, rope)
+    elif rope.get(_PARTIAL, 1) != 1:
+        if name != "default":
+            raise rope.refusal(_PARTIAL, "shortens the scaled tables, but this family rotates whole heads")
+        draft.notes.append(f"{_PARTIAL} is ignored: this family rotates whole heads")
+    if width % 2 and (width == head_dim or name != "default"):
+        raise ValueError(f"{width} of a head's {head_dim} channels would rotate, and rotation takes pairs")
+    return width
+
+
+def _part_of(head_dim: int, rope: Values) -> int:
+    fraction = rope.number(_PARTIAL, 1.0)
+    if fraction > 1 or head_dim * fraction < 2:
+        raise rope.refusal(_PARTIAL, f"must be at most 1, and leave a pair of the head's {head_dim} channels")
+    return int(head_dim * fraction)
+
+
+def _scaling(values: Values, rope: Values, width: int) -> Scaling | None:
+    scaling = read_scaling(rope, values)
+    if isinstance(scaling, LongRoPE):
+        for key in ("short_factor", "long_factor"):
+            if (count := len(rope.items(key))) != width // 2:
+                raise rope.refusal(key, f"has {count} values and needs one for each of {width // 2} pairs")
+    return scaling
+
+
+def _axes(values: Values, rope: Values, pairs: int) -> tuple[int, ...]:
+    pattern = values.family["mrope"]
+    if pattern == "two_axes":
+        return tuple(pair % 2 for pair in range(pairs))
+    rope.defaults["mrope_section"] = values.family.get("mrope_section")
+    sections = rope.items("mrope_section")
+    if len(sections) != 3 or not all(0 <= count <= MAX_HEAD_DIM and count % 1 == 0 for count in sections):
+        raise rope.refusal("mrope_section", "must be three whole numbers of pairs")
+    first, second, third = map(int, sections)
+    if pattern == "interleaved":
+        # Height and width take every third pair until their counts run out. Time has the rest, however many.
+        height, width = min(second, (pairs + 1) // 3), min(third, pairs // 3)
+        return mrope_axes((pairs - height - width, height, width), pattern)
+    if first + second + third != pairs:
+        raise rope.refusal("mrope_section", f"must add up to the {pairs} pairs that rotate")
+    return mrope_axes(
+        (third, first, second) if pattern == "spatial_first" else (first, second, third), pattern
+    )

@@ -1,0 +1,115 @@
+"""Checked access to a config's values, with the family's defaults behind them."""
+
+import reprlib
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import Any
+
+Family = Mapping[str, Any]
+
+MAX_LAYERS = 4096
+_LARGEST = 2**53  # every whole number up to here is exact as a float
+
+brief = reprlib.repr
+
+
+class Values:
+    """What a file states, over what its family assumes. A bad value is a `ValueError` that names its key."""
+
+    def __init__(
+        self,
+        stated: Mapping[str, Any],
+        family: Family | None = None,
+        model_type: str | None = None,
+        stack: str = "encoder",
+    ) -> None:
+        self.stated = dict(stated)
+        self.family = family or {}
+        self.defaults = dict(self.family.get("defaults", {}))
+        self.model_type = model_type
+        self.stack = stack
+
+    def changed(self, changes: Mapping[str, Any]) -> "Values":
+        values = Values({**self.stated, **changes}, self.family, self.model_type, self.stack)
+        values.defaults = self.defaults
+        return values
+
+    def _names(self, key: str) -> list[str]:
+        alias = self.family.get("aliases", {}).get(key)
+        return self.family.get("spellings", {}).get(key, [key, alias] if alias else [key])
+
+    def spelling(self, key: str) -> str | None:
+        """The name under which the file gives this key a value other than null."""
+        return next((name for name in self._names(key) if self.stated.get(name) is not None), None)
+
+    def has(self, *keys: str) -> bool:
+        return any(map(self.spelling, keys))
+
+    def is_null(self, key: str) -> bool:
+        return not self.has(key) and any(name in self.stated for name in self._names(key))
+
+    def origin(self, *keys: str) -> str:
+        return "file" if self.has(*keys) else "family"
+
+    def get(self, key: str, fallback: Any = None) -> Any:
+        if name := self.spelling(key):
+            return self.stated[name]
+        return next(
+            (self.defaults[name] for name in (*self._names(key), key) if name in self.defaults), fallback
+        )
+
+    def refusal(self, key: str, rule: str) -> ValueError:
+        if self.get(key) is None:
+            return ValueError(f"the config has no {key}")
+        return ValueError(f"{self.spelling(key) or key}={brief(self.get(key))} {rule}")
+
+    def number(self, key: str, fallback: float | None = None) -> float:
+        value = self.get(key, fallback)
+        if not is_number(value) or not 1 / _LARGEST <= value <= _LARGEST:
+            raise self.refusal(key, "must be a positive number, at most 2**53")
+        return float(value)
+
+    def optional_number(self, key: str) -> float | None:
+        """A number that null and 0 both leave unset."""
+        return None if self.get(key) in (None, 0) else self.number(key)
+
+    def integer(
+        self, key: str, fallback: int | None = None, minimum: int = 1, maximum: int = _LARGEST
+    ) -> int:
+        value = self.get(key, fallback)
+        if not is_number(value) or not minimum <= value <= maximum or value % 1:
+            raise self.refusal(key, f"must be a whole number from {minimum} to {maximum}")
+        return int(value)
+
+    def flag(self, key: str, fallback: bool = False) -> bool:
+        value = self.get(key, fallback)
+        if not isinstance(value, Integral) or value not in (0, 1):
+            raise self.refusal(key, "must be true or false")
+        return bool(value)
+
+    def mapping(self, key: str) -> Mapping[str, Any]:
+        value = self.get(key, {})
+        if not isinstance(value, Mapping):
+            raise self.refusal(key, "must be a JSON object or null")
+        return value
+
+    def items(self, key: str, kind: type = Real) -> list[Any]:
+        """A list of numbers or of strings; empty if the key is absent."""
+        value = self.get(key, [])
+        if not isinstance(value, list | tuple) or not all(isinstance(item, kind) for item in value):
+            raise self.refusal(key, f"must be a list of {'strings' if kind is str else 'numbers'}")
+        return list(value)
+
+    def depth(self) -> int:
+        return self.integer("num_hidden_layers", maximum=MAX_LAYERS)
+
+    def by_layer(self, key: str, kind: type = Real) -> list[Any]:
+        """One item per layer. Some files list extra prediction layers at the end; those are dropped."""
+        items, depth = self.items(key, kind), self.depth()
+        if len(items) < depth:
+            raise self.refusal(key, f"has {len(items)} entries and needs one for each of the {depth} layers")
+        return items[:depth]
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
