@@ -1,1 +1,70 @@
 """Exact, fast position encodings for PyTorch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from torch_rope import positions, scaling
+from torch_rope.attention import Attention, KVCache, LatentAttention, LinearAttention, Transformer
+from torch_rope.encodings import (
+    ALiBi,
+    LearnedEmbedding,
+    LearnedGridEmbedding,
+    PositionEncoding,
+    Rectified,
+    RotaryEmbedding,
+    ShawRelative,
+    SinusoidalEmbedding,
+    T5Bias,
+    XPos,
+    apply_rotary,
+)
+from torch_rope.kernels import backend_for, use_backend
+from torch_rope.tables import cache_info, clear_cache
+
+if TYPE_CHECKING:
+    from torch_rope.config import from_config
+    from torch_rope.integrations import extend_context, load_pretrained, patch, swap, unpatch
+
+__version__ = "0.1.0"
+__all__ = [
+    "ALiBi",
+    "Attention",
+    "KVCache",
+    "LatentAttention",
+    "LearnedEmbedding",
+    "LearnedGridEmbedding",
+    "LinearAttention",
+    "PositionEncoding",
+    "Rectified",
+    "RotaryEmbedding",
+    "ShawRelative",
+    "SinusoidalEmbedding",
+    "T5Bias",
+    "Transformer",
+    "XPos",
+    "apply_rotary",
+    "backend_for",
+    "cache_info",
+    "clear_cache",
+    "extend_context",
+    "from_config",
+    "load_pretrained",
+    "patch",
+    "positions",
+    "scaling",
+    "swap",
+    "unpatch",
+    "use_backend",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """The loader and the model functions are imported on first use, to keep `import torch_rope` quick."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    package = "config" if name == "from_config" else "integrations"
+    return getattr(importlib.import_module(f"torch_rope.{package}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

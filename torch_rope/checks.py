@@ -5,6 +5,8 @@ import math
 from numbers import Integral, Real
 from types import ModuleType
 
+from torch import Tensor
+
 
 def check_int(name: str, value: object, minimum: int = 1, maximum: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
@@ -33,3 +35,9 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise ModuleNotFoundError(
             f"{module} is needed here and is not installed; install torch-rope with its [{extra}] extra"
         ) from error
+
+
+def describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+    return f"of type {type(value).__name__}"

@@ -1,0 +1,219 @@
+"""Exact angles, and the two forms in which a kernel receives them: `Phases` and `Rows`."""
+
+import math
+from array import array
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_rope import tables
+from torch_rope.position_inputs import by_axis, check_positions, widen
+from torch_rope.tracing import is_eager
+
+_CPU = torch.device("cpu")
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """Where float64 values meant for `device` can live."""
+    return _CPU if device.type == "mps" else device
+
+
+def geometric_frequencies(theta: float, pairs: int, span: float) -> Tensor:
+    """theta ** (-i / span) for pair i, in float64."""
+    return torch.tensor([theta ** (-i / span) for i in range(pairs)], dtype=torch.float64, device=_CPU)
+
+
+def exact_cos_sin(positions: Tensor, frequencies: Tensor, factor: float, dtype: torch.dtype) -> "Rows":
+    """cos and sin of the sum over axes of position times frequency, rounded once to `dtype`.
+
+    `positions` is (axes or 1, ..., 1) and `frequencies` is float64, (axes, ..., pairs); the rest broadcasts.
+    """
+    if frequencies.device != positions.device:
+        return _cos_sin_in_fixed_point(positions, frequencies, factor, dtype)
+    angles = positions[0] * frequencies[0]
+    for axis in range(1, frequencies.shape[0]):
+        angles = angles + positions[axis % positions.shape[0]] * frequencies[axis]
+    cos, sin = angles.cos(), angles.sin()
+    if factor != 1:
+        cos, sin = cos * factor, sin * factor
+    if torch.compiler.is_compiling():
+        # A stack is written to memory; otherwise the compiler repeats the trigonometry for every head.
+        return Rows(*torch.stack((cos.to(dtype), sin.to(dtype))).unbind())
+    return Rows(cos.to(dtype), sin.to(dtype))
+
+
+def _cos_sin_in_fixed_point(
+    positions: Tensor, frequencies: Tensor, factor: float, dtype: torch.dtype
+) -> "Rows":
+    """For a device without float64: 2**64 is one turn, so int64 overflow drops the whole turns exactly."""
+    turns = frequencies / math.tau
+    steps = ((turns.detach() - turns.detach().round()) * 2.0**63).long().to(positions.device) * 2
+    whole = positions.round() if positions.is_floating_point() else positions
+    phase = (whole.long().detach() * steps).sum(0)
+    # 12 bits times a 3-bit constant is exact in float32. The remainder is small, and so is its rounding error.
+    coarse, fine = (phase >> 52).float(), (phase & (2**52 - 1)).float() * (math.tau / 2**64)
+    rates = frequencies.float().to(positions.device)
+    fine = fine + coarse * ((math.tau - 6) / 2**12) + ((positions - whole.detach()) * rates).sum(0)
+    fine = fine + (whole.detach() * (rates - rates.detach())).sum(0)  # zero, but carries the gradient
+    coarse = coarse * (6 / 2**12)
+    cos = coarse.cos() * fine.cos() - coarse.sin() * fine.sin()
+    sin = coarse.sin() * fine.cos() + coarse.cos() * fine.sin()
+    return Rows((cos * factor).to(dtype), (sin * factor).to(dtype))
+
+
+class Spectrum:
+    """Fixed frequencies, (axes, pairs), held as plain numbers so that no cast or mode can touch them."""
+
+    def __init__(self, frequencies: Tensor, factor: float = 1.0, *, tabled: bool = True) -> None:
+        self.shape = tuple(frequencies.shape)
+        self.factor = factor
+        values = frequencies.flatten().tolist()
+        self.key = array("d", [*values, *self.shape, factor]).tobytes() if tabled else None
+        # Text is one constant to torch.compile, where each float would be an input with its own guard.
+        self._text = " ".join(map(float.hex, values))
+        self._on_device: dict[torch.device, Tensor] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_on_device": {}}
+
+    def frequencies(self, device: torch.device) -> Tensor:
+        return self.resident(device) if is_eager() else self._new_tensor(device)
+
+    def resident(self, device: torch.device) -> Tensor:
+        """The copy that stays on `device`. Call this in eager mode only."""
+        found = self._on_device.get(device)
+        if found is None:
+            with torch.inference_mode(False):
+                found = self._on_device.setdefault(device, self._new_tensor(device))
+        return found
+
+    def _new_tensor(self, device: torch.device) -> Tensor:
+        values = [float.fromhex(word) for word in self._text.split()]
+        return torch.tensor(values, dtype=torch.float64, device=float64_device(device)).view(self.shape)
+
+    def cos_sin(self, positions: Tensor, dtype: torch.dtype) -> "Rows":
+        """Rows for positions of shape (axes or 1, ...)."""
+        return exact_cos_sin(positions.unsqueeze(-1), self.frequencies(positions.device), self.factor, dtype)
+
+    def table(self, start: int, count: int, device: torch.device, dtype: torch.dtype) -> Tensor | None:
+        """Cached rows of cosines, then sines, if these positions are worth a table."""
+        if self.key is None:
+            return None
+        return tables.lookup(self.key, self._table_rows, 2 * self.shape[-1], start, count, device, dtype)
+
+    def _table_rows(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
+        return torch.cat(self.cos_sin(positions[None], dtype), -1)
+
+
+class Rows(NamedTuple):
+    """Angles as ready values: (seq, pairs), (batch, seq, pairs) or (batch, heads, seq, pairs).
+
+    A batch of 1 is shared. With fewer heads than the input, each serves a group of neighbouring heads.
+    """
+
+    cos: Tensor
+    sin: Tensor
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self
+
+    def signature(self) -> tuple[Any, ...]:
+        cos, sin = self
+        return cos.shape, cos.stride(), cos.dtype, cos.device, sin.shape, sin.stride(), sin.dtype, sin.device
+
+    def check(self, batch: int, heads: list[int], seq: int, pairs: int) -> None:
+        cos, sin = self
+        if not (cos.is_floating_point() and sin.is_floating_point()):
+            raise TypeError(f"cos and sin must be floating-point tensors, not {cos.dtype} and {sin.dtype}")
+        if cos.shape != sin.shape:
+            raise ValueError(f"cos has shape {tuple(cos.shape)} and sin {tuple(sin.shape)}; they must match")
+        if (
+            not 2 <= cos.ndim <= 4
+            or cos.shape[-2] != seq
+            or (cos.ndim > 2 and cos.shape[0] not in (1, batch))
+        ):
+            raise ValueError(
+                f"cos has shape {tuple(cos.shape)}; expected one row per token: "
+                f"(seq, pairs) = ({seq}, {pairs}) or (batch, seq, pairs) = ({batch}, {seq}, {pairs})"
+            )
+        if cos.shape[-1] != pairs:
+            raise ValueError(
+                f"cos has shape {tuple(cos.shape)}, but rotary_dim={2 * pairs} takes one value per pair, {pairs}. "
+                "If each value is there twice, as in transformers, pass cos[..., : cos.shape[-1] // 2] "
+                "(cos[..., ::2] where neighbours repeat) and the same for sin. "
+                "To rotate part of the head, pass rotary_dim"
+            )
+        if cos.ndim == 4 and any(cos.shape[1] == 0 or count % cos.shape[1] for count in heads):
+            raise ValueError(
+                f"the angles are given for {cos.shape[1]} heads, which must divide the input's heads, {heads}"
+            )
+
+    def prepare(self, x: Tensor) -> "Rows":
+        """In the form that kernels read; `self` if it already is."""
+        dtype = compute_dtype(x.dtype)
+        cos, sin = self.cos.to(x.device, dtype), self.sin.to(x.device, dtype)
+        if cos.stride() != sin.stride() or cos.stride(-1) != 1:
+            return Rows(*torch.cat((cos.flatten(), sin.flatten())).view(2, *cos.shape).unbind())
+        return self if cos is self.cos and sin is self.sin else Rows(cos, sin)
+
+    def rows(self, x: Tensor, seq: int) -> "Rows":
+        """With four dimensions, on the device of `x` and in the dtype that it is computed in."""
+        return Rows(*(with_heads(row.to(x.device, compute_dtype(x.dtype))) for row in self))
+
+
+def with_heads(row: Tensor) -> Tensor:
+    """cos or sin as (batch or 1, heads or 1, seq, pairs)."""
+    return row if row.ndim == 4 else row[:, None] if row.ndim == 3 else row[None, None]
+
+
+class Phases(NamedTuple):
+    """Angles still to be worked out, as (position + offset) * frequency. No positions means 0, 1, 2..."""
+
+    spectrum: Spectrum
+    positions: Tensor | None
+    offset: int
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return () if self.positions is None else (self.positions,)
+
+    def signature(self) -> tuple[Any, ...]:
+        spectrum, positions, _ = self
+        if positions is None:
+            return spectrum.shape, spectrum.factor
+        return (
+            spectrum.shape,
+            spectrum.factor,
+            positions.shape,
+            positions.stride(),
+            positions.dtype,
+            positions.device,
+        )
+
+    def check(self, batch: int, heads: list[int], seq: int, pairs: int) -> None:
+        if self.positions is not None:
+            check_positions(self.positions, batch, seq, self.spectrum.shape[0])
+
+    def prepare(self, x: Tensor) -> "Phases":
+        """In the form that kernels read; `self` if it already is."""
+        if self.positions is None:
+            return self
+        positions = widen(self.positions.to(x.device))
+        return self if positions is self.positions else Phases(self.spectrum, positions, self.offset)
+
+    def rows(self, x: Tensor, seq: int) -> Rows:
+        """Broadcastable to (batch, heads, seq, pairs), in the dtype that `x` is computed in."""
+        spectrum, positions, offset = self.prepare(x)
+        dtype = compute_dtype(x.dtype)
+        if positions is None:
+            if is_eager() and (table := spectrum.table(offset, seq, x.device, dtype)) is not None:
+                return Rows(*table[offset : offset + seq].chunk(2, -1))
+            return spectrum.cos_sin(torch.arange(offset, offset + seq, device=x.device)[None], dtype)
+        return spectrum.cos_sin(by_axis(positions + offset).unsqueeze(2), dtype)
+
+
+Angles = Phases | Rows

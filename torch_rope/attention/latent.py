@@ -1,0 +1,100 @@
+"""Multi-head latent attention (DeepSeek-V2, 2024)."""
+
+import torch
+from einops import einsum, rearrange
+from torch import Tensor, nn
+
+from torch_rope.attention.block import SelfAttention, split_heads
+from torch_rope.attention.core import attend
+from torch_rope.attention.tokens import Tokens, encode_with_lengths
+from torch_rope.checks import check_int
+from torch_rope.encodings import PositionEncoding
+from torch_rope.encodings.base import normalized
+
+_MAX_ABSORBED_QUERIES = 64
+
+
+class LatentAttention(SelfAttention):
+    """Keys and values come from one vector of `kv_rank` per token, and only that is cached.
+
+    A rotation would not survive the compression, so position travels in a separate key of `rope_dim`,
+    which all heads share and `encoding` acts on. It loads a transformers DeepSeek-V3 attention's weights.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        num_heads: int,
+        *,
+        encoding: PositionEncoding | None = None,
+        kv_rank: int = 512,
+        q_rank: int | None = None,
+        content_dim: int = 128,
+        rope_dim: int = 64,
+        value_dim: int = 128,
+        causal: bool = False,
+        norm_eps: float = 1e-6,
+        bias: bool = False,
+    ) -> None:
+        super().__init__(dim, num_heads, check_int("rope_dim", rope_dim), encoding, causal)
+        if encoding is not None and encoding.acts_on_scores and hasattr(encoding, "head_dim"):
+            raise ValueError(
+                f"{type(encoding).__name__} needs whole keys, which latent attention never builds"
+            )
+        self.kv_rank, self.rope_dim, self.q_rank = check_int("kv_rank", kv_rank), rope_dim, q_rank
+        self.content_dim, self.value_dim = (
+            check_int("content_dim", content_dim),
+            check_int("value_dim", value_dim),
+        )
+        q_width = num_heads * (content_dim + rope_dim)
+        if q_rank is None:
+            self.q_proj = nn.Linear(dim, q_width, bias=False)
+        else:
+            self.q_a_proj = nn.Linear(dim, check_int("q_rank", q_rank), bias=bias)
+            self.q_a_layernorm = nn.RMSNorm(q_rank, norm_eps)
+            self.q_b_proj = nn.Linear(q_rank, q_width, bias=False)
+        self.kv_a_proj_with_mqa = nn.Linear(dim, kv_rank + rope_dim, bias=bias)
+        self.kv_a_layernorm = nn.RMSNorm(kv_rank, norm_eps)
+        self.kv_b_proj = nn.Linear(kv_rank, num_heads * (content_dim + value_dim), bias=False)
+        self.o_proj = nn.Linear(num_heads * value_dim, dim, bias=bias)
+
+    def _attend(self, x: Tensor, tokens: Tokens, encoding: PositionEncoding) -> Tensor:
+        rank, content_dim, rope_dim = self.kv_rank, self.content_dim, self.rope_dim
+        q = (
+            self.q_proj(x)
+            if self.q_rank is None
+            else self.q_b_proj(normalized(self.q_a_proj(x), self.q_a_layernorm))
+        )
+        q_content, q_rope = split_heads(q, content_dim + rope_dim).split([content_dim, rope_dim], -1)
+        latent, k_rope = self.kv_a_proj_with_mqa(x)[:, None].split([rank, rope_dim], -1)
+        q_rope, k_rope = encoding.encode_qk(q_rope, k_rope, tokens.positions, tokens.offset)
+        compressed = torch.cat((normalized(latent, self.kv_a_layernorm), k_rope), -1)
+        (compressed,), seen, positions = tokens.with_cache([compressed], q, encoding, self.causal, None)
+        latent, k_rope = compressed.split([rank, rope_dim], -1)
+        if encoding.reads_length:
+            q_rope, k_rope = encode_with_lengths(encoding, q_rope, k_rope, positions, seen)
+            compressed = torch.cat((latent, k_rope), -1)
+        scale = (content_dim + rope_dim) ** -0.5 * encoding.softmax_scale_factor
+
+        # For a few new tokens, moving the up-projections onto the queries and the output beats expanding
+        # every cached token. An adapter or a quantised layer has to be called, so it cannot be moved.
+        if (
+            tokens.cache is not None
+            and x.shape[1] <= _MAX_ABSORBED_QUERIES
+            and type(self.kv_b_proj) is nn.Linear
+        ):
+            up = rearrange(
+                self.kv_b_proj.weight, "(heads width) rank -> heads width rank", heads=q_rope.shape[1]
+            )
+            to_key, to_value = up.split([content_dim, self.value_dim], 1)
+            q_latent = einsum(
+                q_content, to_key, "batch head seq width, head width rank -> batch head seq rank"
+            )
+            out = attend(torch.cat((q_latent, q_rope), -1), compressed, compressed, seen, scale, encoding)
+            return einsum(
+                out[..., :rank], to_value, "batch head seq rank, head width rank -> batch head seq width"
+            )
+        expanded = split_heads(self.kv_b_proj(latent[:, 0]), content_dim + self.value_dim)
+        k_content, v = expanded.split([content_dim, self.value_dim], -1)
+        k = torch.cat((k_content, k_rope.expand(-1, k_content.shape[1], -1, -1)), -1)
+        return attend(torch.cat((q_content, q_rope), -1), k, v, seen, scale, encoding)

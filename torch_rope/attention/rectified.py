@@ -1,0 +1,73 @@
+"""Attention under rectified RoPE: near and far keys are scored apart, and share one softmax."""
+
+import torch
+from torch import Tensor
+
+from torch_rope.attention.sdpa import merge_parts, sdpa, sdpa_part
+from torch_rope.attention.visibility import Visibility
+from torch_rope.encodings import Rectified
+from torch_rope.tracing import can_wait_for
+
+
+def attend_rectified(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seen: Visibility,
+    first: int,
+    encoding: Rectified,
+    scale: float,
+    dropout: float,
+) -> Tensor:
+    """For a block of queries from key `first` on, with q and k as `Rectified.encode_qk` leaves them."""
+    assert seen.positions is not None
+    queries, keys = q.shape[2], k.shape[2]
+    q_positions = seen.query_positions(first, queries)
+    # Keys before `mixed` are far from every query, and those from `near` on are near to all.
+    mixed, near = _zones(encoding, q_positions, seen, first)
+    recent, recent_positions = seen.narrow(mixed, keys), seen.positions[:, mixed:]
+    visible = recent.mask(first - mixed, queries, keys - mixed, q.device)
+    near_q, near_k = (
+        encoding.near_queries(q, q_positions),
+        encoding.near_keys(k[:, :, mixed:], recent_positions),
+    )
+    if near == 0:
+        return sdpa(near_q, near_k, v, visible, scale, dropout)
+
+    far_q, parts = encoding.far_queries(q, q_positions), []
+    if mixed > 0:
+        real = None if seen.real is None else seen.real[:, None, None, :mixed]
+        parts.append(sdpa_part(far_q, k[:, :, :mixed], v[:, :, :mixed], real, scale, dropout))
+    if near > mixed:
+        far = encoding.is_far(q_positions[:, None, :, None], recent_positions[:, None, None])
+        far, visible = (far, ~far) if visible is None else (visible & far, visible & ~far)
+        parts.append(
+            sdpa_part(
+                far_q, k[:, :, mixed:near], v[:, :, mixed:near], far[..., : near - mixed], scale, dropout
+            )
+        )
+    parts.append(sdpa_part(near_q, near_k, v[:, :, mixed:], visible, scale, dropout))
+    return merge_parts(parts)
+
+
+def _zones(encoding: Rectified, q_positions: Tensor, seen: Visibility, first: int) -> tuple[int, int]:
+    assert seen.positions is not None
+    if not can_wait_for(q_positions):
+        return 0, seen.positions.shape[1]
+    earliest, latest = q_positions.aminmax(dim=-1, keepdim=True)
+    far_from_all = encoding.is_far(earliest, seen.positions)
+    far_from_some = far_from_all if q_positions.shape[1] == 1 else encoding.is_far(latest, seen.positions)
+    if seen.real is not None:
+        far_from_all, far_from_some = far_from_all | ~seen.real, far_from_some & seen.real
+    near = _length_up_to_last(far_from_some)
+    if (
+        seen.window is not None or seen.documents is not None
+    ):  # these differ by query, so every key needs a mask
+        return 0, near
+    return min(far_from_all.shape[1] - _length_up_to_last(~far_from_all.flip(-1)), near, first), near
+
+
+def _length_up_to_last(flags: Tensor) -> int:
+    """One past the last column in which any row is true."""
+    found, index = flags.flip(-1).view(torch.uint8).amax(0).max(0)
+    return flags.shape[1] - int(index) if found else 0

@@ -1,0 +1,89 @@
+"""Calls to scaled_dot_product_attention, shaped so that they reach its fused kernels."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from torch_rope.angles import compute_dtype
+from torch_rope.tracing import are_plain, is_eager
+
+_HIDDEN = -1e30  # finite, so that a query with no key in one part gets no weight there, rather than NaN
+
+
+def sdpa(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float, causal: bool = False
+) -> Tensor:
+    """With grouped heads, and values narrower than the keys."""
+    if v.shape[-1] < q.shape[-1] and q.is_cpu:
+        widened = F.pad(v, (0, q.shape[-1] - v.shape[-1]))
+        return sdpa(q, k, widened, mask, scale, dropout, causal)[..., : v.shape[-1]]
+    if mask is not None and mask.is_floating_point() and not (q.is_cpu and is_eager()):
+        mask = mask.to(q.dtype)
+    heads, groups = q.shape[1], k.shape[1]
+    grouped = heads != groups
+    if grouped and q.shape[2] == 1 and not causal:
+        q, mask = _fold(q, mask, groups)
+        return _unfold(F.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale), heads)
+    if grouped and not q.is_cpu and (mask is not None or q.itemsize > 2):  # only flash attention takes groups
+        k, v, grouped = (
+            k.repeat_interleave(heads // groups, 1),
+            v.repeat_interleave(heads // groups, 1),
+            False,
+        )
+    return F.scaled_dot_product_attention(
+        q, k, v, mask, dropout, causal, scale=scale, enable_gqa=bool(grouped)
+    )
+
+
+def sdpa_part(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float, dropout: float
+) -> tuple[Tensor, Tensor]:
+    """Attention over some of the keys, and the logarithm of its softmax's denominator, for `merge_parts`."""
+    wide, heads, groups = compute_dtype(q.dtype), q.shape[1], k.shape[1]
+    mask = None if visible is None else torch.where(visible, q.new_zeros((), dtype=wide), _HIDDEN)
+    if heads != groups and q.shape[2] == 1:
+        q, mask = _fold(q, mask, groups)
+    recorded = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    if (
+        q.is_cpu
+        and is_eager()
+        and are_plain((q, k, v))
+        and not recorded
+        and not dropout
+        and v.shape[-1] == q.shape[-1]
+    ):
+        # The public function hides the denominator, and this one has no gradient for it.
+        out, log_total = torch._scaled_dot_product_flash_attention_for_cpu(
+            q, k, v, attn_mask=mask, scale=scale
+        )
+    else:
+        scores = ((q.to(wide) * scale).unflatten(1, (groups, -1)) @ k.to(wide)[:, :, None].mT).flatten(1, 2)
+        scores = scores.to(wide) if mask is None else scores + mask
+        weights = F.dropout(scores.softmax(-1), dropout).to(v.dtype)
+        out, log_total = (
+            (weights.unflatten(1, (groups, -1)) @ v[:, :, None]).flatten(1, 2),
+            scores.logsumexp(-1),
+        )
+    log_total = log_total[..., None]
+    return (out, log_total) if q.shape[1] == heads else (_unfold(out, heads), _unfold(log_total, heads))
+
+
+def merge_parts(parts: list[tuple[Tensor, Tensor]]) -> Tensor:
+    """What one softmax over all the parts' keys would give."""
+    outs, log_totals = zip(*parts, strict=True)
+    shares = torch.stack(log_totals).softmax(0)
+    merged: Tensor = outs[0] * shares[0]
+    for index in range(1, len(outs)):
+        merged = merged.addcmul(outs[index], shares[index])
+    return merged.to(outs[0].dtype)
+
+
+def _fold(q: Tensor, mask: Tensor | None, groups: int) -> tuple[Tensor, Tensor | None]:
+    """When decoding, a group's queries pose as one short sequence, so that its keys are read once."""
+    if mask is not None and mask.shape[1] > 1:
+        mask = mask.squeeze(2).unflatten(1, (groups, -1))
+    return q.squeeze(2).unflatten(1, (groups, -1)), mask
+
+
+def _unfold(x: Tensor, heads: int) -> Tensor:
+    return x.reshape(x.shape[0], heads, 1, x.shape[3])

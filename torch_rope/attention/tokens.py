@@ -1,0 +1,153 @@
+"""Works out where a call's tokens are, from its positions, mask, documents and cache."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torch_rope.attention.cache import KVCache
+from torch_rope.attention.visibility import Visibility
+from torch_rope.checks import describe
+from torch_rope.encodings import PositionEncoding
+from torch_rope.position_inputs import (
+    by_axis,
+    check_positions,
+    document_bounds,
+    document_ids,
+    real_tokens,
+    resolve_positions,
+)
+from torch_rope.tracing import is_readable
+
+
+@dataclass
+class Tokens:
+    """A call's input as (batch, seq, dim), which is one row when packed. Token i is at positions[i] + offset."""
+
+    x: Tensor
+    positions: Tensor | None
+    offset: int
+    real: Tensor | None  # (batch, cached + seq)
+    documents: Tensor | None  # (1, seq)
+    cache: KVCache | None
+
+    def with_cache(
+        self, new: list[Tensor], q: Tensor, encoding: PositionEncoding, causal: bool, window: int | None
+    ) -> tuple[list[Tensor], Visibility, Tensor | None]:
+        """`new` after the cached tokens, what may be seen of them, and their (axes, batch, keys) positions."""
+        batch, seq, _ = self.x.shape
+        positions = None
+        if encoding.acts_on_scores or encoding.reads_length:
+            positions = resolve_positions(
+                self.positions, self.offset, batch, seq, q.device, encoding.num_axes
+            )
+            positions = by_axis(positions)
+        real = self.real
+        if self.cache is not None:
+            if positions is not None:
+                new = [*new, positions.transpose(0, 1).expand(batch, encoding.num_axes, seq)[..., None]]
+            recorded = torch.is_grad_enabled() and any(
+                x.requires_grad for x in (q, *new, *encoding.parameters())
+            )
+            new = self.cache.append(new, Visibility(causal, window, real).reach(trailing=True), recorded)
+            self.cache.real = real
+            if positions is not None:
+                positions = new.pop()[..., 0].transpose(0, 1)
+            if real is not None:
+                real = real.narrow(1, real.shape[1] - new[0].shape[2], new[0].shape[2])
+        return (
+            new,
+            Visibility(causal, window, real, self.documents, None if positions is None else positions[0]),
+            positions,
+        )
+
+
+def locate(
+    x: Tensor,
+    dim: int,
+    positions: Tensor | None,
+    attention_mask: Tensor | None,
+    cu_seqlens: Tensor | None,
+    cache: KVCache | None,
+    num_axes: int,
+) -> Tokens:
+    packed = cu_seqlens is not None
+    if not isinstance(x, Tensor) or x.ndim not in (3, 3 - packed) or x.shape[-1] != dim:
+        raise ValueError(
+            f"x is {describe(x)}; expected (batch, seq, {dim}), or (tokens, {dim}) with cu_seqlens"
+        )
+    if cache is not None and (packed or not isinstance(cache, KVCache)):
+        raise ValueError(
+            "cache must be a KVCache, and does not go with cu_seqlens; pad the prompts to decode them"
+        )
+    x = x if x.ndim == 3 else x[None]
+    batch, seq, _ = x.shape
+    cached = 0 if cache is None else cache.length
+    if positions is not None:
+        check_positions(positions, batch, seq, num_axes)
+    real = _real(attention_mask, cache, batch, cached, seq, x.device)
+    if cu_seqlens is None:
+        if positions is None and real is not None:
+            new = real.narrow(1, cached, seq)
+            positions = (new.cumsum(-1) + real.narrow(1, 0, cached).sum(-1, keepdim=True) - 1) * new
+        return Tokens(x, positions, cached if positions is None else 0, real, None, cache)
+
+    total = batch * seq
+    bounds = document_bounds(cu_seqlens, total).to(x.device)
+    documents = document_ids(bounds, total)
+    real = None if real is None else real.reshape(1, total)
+    if positions is not None:
+        positions = by_axis(positions).expand(num_axes, batch, seq).reshape(num_axes, 1, total)
+        positions = positions if num_axes > 1 else positions[0]
+    elif real is None:
+        positions = torch.arange(total, device=x.device) - bounds[documents]
+    else:
+        before = torch.nn.functional.pad(real[0].cumsum(0), (1, 0))
+        positions = (before[:-1] - before[bounds][documents]) * real
+    return Tokens(x.reshape(1, total, dim), positions, 0, real, documents[None], None)
+
+
+def _real(
+    attention_mask: Tensor | None,
+    cache: KVCache | None,
+    batch: int,
+    cached: int,
+    seq: int,
+    device: torch.device,
+) -> Tensor | None:
+    if attention_mask is None:
+        if cache is None or cache.real is None:
+            return None
+        return torch.nn.functional.pad(cache.real, (0, seq), value=True)  # earlier padding stays hidden
+    real = real_tokens(attention_mask)
+    if real.shape != (batch, cached + seq):
+        raise ValueError(
+            f"attention_mask has shape {tuple(real.shape)}; expected (batch, cached + seq) = ({batch}, {cached} + {seq})"
+        )
+    if is_readable(real) and real.all():
+        return None
+    return real.to(device, copy=cache is not None)
+
+
+def sequence_lengths(positions: Tensor, seen: Visibility) -> Tensor:
+    """The largest real position + 1 of each row, (batch, 1), or of each token's document, (1, keys)."""
+    ends = positions.amax(0) + 1
+    if seen.real is not None:
+        ends = ends.where(seen.real, 1)
+    if seen.documents is None:
+        return ends.amax(-1, keepdim=True) if ends.shape[-1] else ends
+    # Empty documents leave gaps in the ids, so number the documents again.
+    index = (seen.documents.diff(prepend=seen.documents[:, :1]) != 0).cumsum(-1)
+    return ends.scatter_reduce(1, index, ends, "amax", include_self=False).gather(1, index)
+
+
+def encode_with_lengths(
+    encoding: PositionEncoding, q: Tensor, k: Tensor, positions: Tensor | None, seen: Visibility
+) -> tuple[Tensor, Tensor]:
+    """Under a length-dependent rule, queries and all keys share the frequencies of the present length."""
+    assert positions is not None
+    length, queries = sequence_lengths(positions, seen), q.shape[2]
+    q_positions = positions.narrow(-1, positions.shape[-1] - queries, queries)
+    return encoding.encode_with_length(q, q_positions, length), encoding.encode_with_length(
+        k, positions, length
+    )

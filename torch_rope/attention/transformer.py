@@ -1,0 +1,103 @@
+"""A small transformer, for trying encodings out."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_rope.attention.block import Attention
+from torch_rope.attention.cache import KVCache
+from torch_rope.attention.tokens import locate
+from torch_rope.checks import check_int, describe
+from torch_rope.encodings import AbsoluteEncoding, PositionEncoding
+
+
+class Layer(nn.Module):
+    def __init__(self, attention: Attention) -> None:
+        super().__init__()
+        dim = attention.dim
+        self.attention_norm, self.attention = nn.LayerNorm(dim), attention
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(dim), nn.Linear(dim, 4 * dim), nn.GELU(), nn.Linear(4 * dim, dim)
+        )
+
+    def forward(self, x: Tensor, positions: Tensor | None, **context: Any) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), positions, **context)
+        return x.add(self.mlp(x))
+
+
+class Transformer(nn.Module):
+    """Maps tokens to logits. An absolute encoding is added once, at the input; any other is shared by the layers.
+
+    Further keyword arguments go to each `Attention`.
+
+    >>> from torch_rope import RotaryEmbedding
+    >>> model = Transformer(100, 32, num_heads=2, num_layers=2, encoding=RotaryEmbedding(16))
+    >>> model.generate(torch.tensor([[1, 2, 3]]), 5).shape
+    torch.Size([1, 8])
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        dim: int,
+        num_heads: int,
+        num_layers: int,
+        *,
+        encoding: PositionEncoding | None = None,
+        causal: bool = True,
+        **attention: Any,
+    ) -> None:
+        super().__init__()
+        self.causal = causal
+        self.embedding = nn.Embedding(check_int("vocab_size", vocab_size), check_int("dim", dim))
+        self.input_encoding = None
+        if isinstance(encoding, AbsoluteEncoding):
+            encoding.check_attention(dim, num_heads, dim, causal)
+            self.input_encoding, encoding = encoding, None
+        self.layers = nn.ModuleList(
+            Layer(Attention(dim, num_heads, encoding=encoding, causal=causal, **attention))
+            for _ in range(check_int("num_layers", num_layers))
+        )
+        self.norm, self.head = nn.LayerNorm(dim), nn.Linear(dim, vocab_size, bias=False)
+
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor | None = None,
+        *,
+        attention_mask: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        cache: KVCache | None = None,
+    ) -> Tensor:
+        """(batch, seq) token ids to (batch, seq, vocab_size) logits. The other arguments are `Attention`'s."""
+        x = self.embedding(tokens)
+        if (encoding := self.input_encoding) is not None:
+            first_cache = None if cache is None else cache.layer(0)
+            where = locate(
+                x, x.shape[-1], positions, attention_mask, cu_seqlens, first_cache, encoding.num_axes
+            )
+            x, positions = (
+                encoding.encode_input(where.x, where.positions, where.offset).reshape(x.shape),
+                None,
+            )
+        for index, layer in enumerate(self.layers):
+            layer_cache = None if cache is None else cache.layer(index)
+            x = layer(x, positions, attention_mask=attention_mask, cu_seqlens=cu_seqlens, cache=layer_cache)
+        logits: Tensor = self.head(self.norm(x))
+        return logits
+
+    @torch.no_grad()
+    def generate(self, prompt: Tensor, new_tokens: int, *, attention_mask: Tensor | None = None) -> Tensor:
+        """The prompt, then `new_tokens` greedy tokens, decoded with a cache. Pad prompts on the left."""
+        if not self.causal:
+            raise ValueError("generate() needs causal=True")
+        if prompt.ndim != 2 or prompt.shape[1] == 0:
+            raise ValueError(f"prompt is {describe(prompt)}; expected (batch, seq) with at least one token")
+        if attention_mask is not None and not attention_mask[..., -1].all():
+            raise ValueError("attention_mask ends in padding; pad prompts on the left")
+        cache, pieces = KVCache(), [prompt]
+        for _ in range(check_int("new_tokens", new_tokens, minimum=0)):
+            pieces.append(self(pieces[-1], attention_mask=attention_mask, cache=cache)[:, -1:].argmax(-1))
+            attention_mask = None  # the cache remembers the padding
+        return torch.cat(pieces, 1)

@@ -1,0 +1,164 @@
+"""Encodings that add a function of the distance between query and key to their score."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from torch_rope.angles import compute_dtype
+from torch_rope.checks import check_int, check_number
+from torch_rope.encodings.base import MAX_HEAD_DIM, PositionEncoding, check_fits
+from torch_rope.position_inputs import check_position_values, widen
+
+MAX_HEADS = 4096
+MAX_DISTANCE = 2**20
+
+
+def distances(q_positions: Tensor, k_positions: Tensor, *, whole: bool = False) -> Tensor:
+    """Key position minus query position, (..., queries, keys). Subtracting first keeps far positions exact."""
+    for positions in (q_positions, k_positions):
+        check_position_values("positions", positions)
+        if whole and positions.is_floating_point():
+            raise TypeError(
+                f"positions are {positions.dtype}, but this encoding has rows for whole distances only"
+            )
+    return widen(k_positions)[..., None, :] - widen(q_positions)[..., :, None]
+
+
+class _HeadBias(PositionEncoding):
+    """A bias that depends on the head and the distance alone."""
+
+    acts_on_scores = True
+
+    def __init__(self, num_heads: int) -> None:
+        super().__init__()
+        self.num_heads = check_int("num_heads", num_heads, maximum=MAX_HEADS)
+
+    def check_attention(self, dim: int, num_heads: int, head_dim: int, causal: bool) -> None:
+        check_fits(self, "num_heads", num_heads)
+
+    def encode_scores(
+        self, q: Tensor, k: Tensor, q_positions: Tensor, k_positions: Tensor, scale: float
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        return q, k, self(q_positions, k_positions, dtype=compute_dtype(q.dtype))
+
+
+class ALiBi(_HeadBias):
+    """Each head subtracts its slope times the distance (Press et al. 2022). `scale` multiplies the slopes.
+
+    >>> ALiBi(8)(torch.tensor([2]), torch.arange(3))[:2]
+    tensor([[[-1.0000, -0.5000, -0.0000]],
+    <BLANKLINE>
+            [[-0.5000, -0.2500, -0.0000]]])
+    """
+
+    _settings = ("num_heads", "max_bias", "scale")
+
+    def __init__(self, num_heads: int, *, max_bias: float = 8.0, scale: float = 1.0) -> None:
+        super().__init__(num_heads)
+        self.max_bias, self.scale = check_number("max_bias", max_bias), check_number("scale", scale)
+
+    @property
+    def slopes(self) -> Tensor:
+        """One per head, in float64."""
+        return self._slopes(torch.device("cpu"), torch.float64)
+
+    def _slopes(self, device: torch.device, dtype: torch.dtype) -> Tensor:
+        # Past the largest power of two, heads take the slopes halfway between those of the first ones.
+        regular = 2 ** int(math.log2(self.num_heads))
+        head = torch.arange(self.num_heads, device=device, dtype=dtype)
+        steps = torch.where(head < regular, head + 1, head - regular + 0.5)
+        return torch.exp2(steps * (-self.max_bias / regular)) * self.scale
+
+    def forward(
+        self, q_positions: Tensor, k_positions: Tensor, *, dtype: torch.dtype = torch.float32
+    ) -> Tensor:
+        """The bias, (..., heads, queries, keys), for positions of shape (..., queries) and (..., keys)."""
+        wide = compute_dtype(dtype)
+        distance = distances(q_positions, k_positions).to(wide).abs()
+        return (distance.unsqueeze(-3) * -self._slopes(distance.device, wide)[:, None, None]).to(dtype)
+
+
+class T5Bias(_HeadBias):
+    """A learned bias per head for each bucket of distances (Raffel et al. 2020).
+
+    Near distances have a bucket each, and the rest share buckets that widen up to `max_distance`.
+    `weight` loads T5's `relative_attention_bias.weight`. T5's decoder has `bidirectional=False`.
+    """
+
+    _settings = ("num_heads", "num_buckets", "max_distance", "bidirectional")
+
+    def __init__(
+        self, num_heads: int, *, num_buckets: int = 32, max_distance: int = 128, bidirectional: bool = True
+    ) -> None:
+        super().__init__(num_heads)
+        self.bidirectional = bool(bidirectional)
+        self.num_buckets = check_int("num_buckets", num_buckets, 4 if bidirectional else 2, 2 * MAX_DISTANCE)
+        exact = num_buckets // (4 if bidirectional else 2)
+        self.max_distance = check_int("max_distance", max_distance, exact + 1, MAX_DISTANCE)
+        self.weight = nn.Parameter(torch.empty(num_buckets, num_heads))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=0.02)
+
+    def buckets(self, distance: Tensor) -> Tensor:
+        """The bucket of each key position minus query position."""
+        count = self.num_buckets // 2 if self.bidirectional else self.num_buckets
+        exact = count // 2
+        gap = distance.abs() if self.bidirectional else (-distance).clamp(min=0)
+        # In float32 and in this order, since trained models depend on where its rounding puts the edges.
+        growth = (gap.clamp(min=exact).float() / exact).log() / math.log(self.max_distance / exact)
+        bucket = gap.where(gap < exact, (exact + (growth * (count - exact)).long()).clamp(max=count - 1))
+        return bucket + count * (distance > 0) if self.bidirectional else bucket
+
+    def forward(
+        self, q_positions: Tensor, k_positions: Tensor, *, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """The bias, (..., heads, queries, keys), for positions of shape (..., queries) and (..., keys)."""
+        reach = self.max_distance
+        index = distances(q_positions, k_positions, whole=True).clamp(-reach, reach) + reach
+        by_distance = self.weight.T[:, self.buckets(torch.arange(-reach, reach + 1, device=index.device))]
+        return _look_up(by_distance.to(dtype or self.weight.dtype)[:, None], index)
+
+
+class ShawRelative(PositionEncoding):
+    """Adds a learned vector for the clipped distance to each key (Shaw et al. 2018); heads share them.
+
+    Row `max_distance + d` of `weight` is for a key `d` positions after the query. The paper's second table,
+    for values, is left out: its ablation found no gain from having both.
+    """
+
+    acts_on_scores = True
+    _settings = ("head_dim", "max_distance")
+
+    def __init__(self, head_dim: int, max_distance: int) -> None:
+        super().__init__()
+        self.head_dim = check_int("head_dim", head_dim, maximum=MAX_HEAD_DIM)
+        self.max_distance = check_int("max_distance", max_distance, maximum=MAX_DISTANCE)
+        self.weight = nn.Parameter(torch.empty(2 * max_distance + 1, head_dim))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=self.head_dim**-0.5)
+
+    def forward(self, q: Tensor, q_positions: Tensor, k_positions: Tensor) -> Tensor:
+        """What to add to the unscaled q.k, (batch, heads, queries, keys)."""
+        reach = self.max_distance
+        index = distances(q_positions, k_positions, whole=True).clamp(-reach, reach) + reach
+        return _look_up(q @ self.weight.T.to(q.dtype), index)
+
+    def check_attention(self, dim: int, num_heads: int, head_dim: int, causal: bool) -> None:
+        check_fits(self, "head_dim", head_dim)
+
+    def encode_scores(
+        self, q: Tensor, k: Tensor, q_positions: Tensor, k_positions: Tensor, scale: float
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        return q, k, self(q * scale, q_positions, k_positions)
+
+
+def _look_up(by_distance: Tensor, index: Tensor) -> Tensor:
+    """From (..., heads, queries or 1, distances) and (..., queries, keys) to (..., heads, queries, keys)."""
+    index = index.unsqueeze(-3)
+    leading = torch.broadcast_shapes(by_distance.shape[:-1], index.shape[:-1])
+    return by_distance.expand(*leading, -1).gather(-1, index.expand(*leading, -1))

@@ -1,0 +1,146 @@
+"""Learned tables: one trained row per position, as in GPT-2, BERT and ViT."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+
+from torch_rope.angles import compute_dtype
+from torch_rope.checks import check_int
+from torch_rope.encodings.absolute import AbsoluteEncoding
+from torch_rope.position_inputs import Offset, check_position_values
+from torch_rope.tracing import can_wait_for, distributed_like
+
+_INITIAL_STD = 0.02
+
+
+class _LearnedTable(AbsoluteEncoding):
+    def __init__(self, max_positions: int, dim: int, *, index_offset: int = 0) -> None:
+        super().__init__()
+        self.dim = check_int("dim", dim)
+        self.index_offset = check_int("index_offset", index_offset, minimum=0)
+        self.weight = nn.Parameter(torch.empty(check_int("max_positions", max_positions) + index_offset, dim))
+        self.reset_parameters()
+
+    @property
+    def max_positions(self) -> int:
+        return self.weight.shape[0] - self.index_offset
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=_INITIAL_STD)
+
+    def rows(self, positions: Tensor) -> Tensor:
+        """The row of each position, (..., dim)."""
+        check_position_values("positions", positions)
+        if positions.is_floating_point():
+            raise TypeError(
+                f"positions are {positions.dtype}, but a learned table has rows for integers only"
+            )
+        indices = positions.long()
+        if not can_wait_for(indices):
+            # A negative index would wrap around or reach the reserved rows; past the end, torch raises.
+            indices = indices.where(indices >= 0, self.max_positions)
+        elif indices.numel():  # on a GPU this waits, which beats a device assert
+            self._check_range(*(int(end) for end in indices.aminmax()))
+        indices = indices + self.index_offset if self.index_offset else indices
+        return nn.functional.embedding(distributed_like(indices, self.weight), self.weight)
+
+    def _check_range(self, low: int, high: int) -> None:
+        if low < 0 or high >= self.max_positions:
+            raise IndexError(
+                f"position {low if low < 0 else high} is outside the table: max_positions={self.max_positions} "
+                f"allows 0 to {self.max_positions - 1}; see resize()"
+            )
+
+    def _consecutive_rows(self, start: int, x: Tensor) -> Tensor | None:
+        weight, first, seq = self.weight, start + self.index_offset, x.shape[-2]
+        if seq and (start < 0 or first + seq > weight.shape[0]):
+            self._check_range(start, start + seq - 1)
+        return weight[first : first + seq]
+
+    def _rows_for(self, positions: Tensor, x: Tensor) -> Tensor:
+        return self.rows(positions[0] if positions.ndim == 3 else positions)
+
+
+class LearnedEmbedding(_LearnedTable):
+    """Adds row `position + index_offset` of `weight`, which loads GPT-2's `wpe` as it is.
+
+    The table has `max_positions + index_offset` rows; OPT and BART use an offset of 2.
+
+    >>> LearnedEmbedding(1024, 8)(torch.zeros(1, 1025, 8))
+    Traceback (most recent call last):
+    IndexError: position 1024 is outside the table: max_positions=1024 allows 0 to 1023; see resize()
+    """
+
+    _settings = ("max_positions", "dim", "index_offset")
+
+    def resize(self, max_positions: int, method: str = "interpolate") -> "LearnedEmbedding":
+        """Change the length, in place. `weight` is a new parameter, so build the optimiser afterwards.
+
+        "interpolate" stretches the table linearly and keeps its first and last rows. "extend" keeps every
+        row where it is, and fills new ones by repeating the table.
+        """
+        check_int("max_positions", max_positions)
+        reserved, table = self.weight.detach().split([self.index_offset, self.max_positions])
+        if method == "interpolate":
+            table = _interpolate(table, (len(table),), (max_positions,))
+        elif method == "extend":
+            table = table[torch.arange(max_positions, device=table.device) % len(table)]
+        else:
+            raise ValueError(f"method={method!r} must be 'interpolate' or 'extend'")
+        self.weight = nn.Parameter(torch.cat((reserved, table)), self.weight.requires_grad)
+        return self
+
+
+class LearnedGridEmbedding(_LearnedTable):
+    """One row for each patch of an image or video, in row-major order, after `prefix_tokens` such as CLS.
+
+    Positions are token indices; pass them to encode some of the patches only.
+
+    >>> LearnedGridEmbedding((14, 14), 8, prefix_tokens=1).resize((24, 24)).weight.shape
+    torch.Size([577, 8])
+    """
+
+    _settings = ("dim", "prefix_tokens")
+
+    def __init__(self, grid: Sequence[int], dim: int, *, prefix_tokens: int = 0) -> None:
+        grid = _checked_grid(grid, range(1, 4))
+        super().__init__(check_int("prefix_tokens", prefix_tokens, minimum=0) + math.prod(grid), dim)
+        self.grid, self.prefix_tokens = grid, prefix_tokens
+
+    def resize(self, grid: Sequence[int]) -> "LearnedGridEmbedding":
+        """Interpolate to another grid, in place: bicubic for images, as ViT does, and linear otherwise."""
+        grid = _checked_grid(grid, [len(self.grid)])
+        prefix, table = self.weight.detach().tensor_split([self.prefix_tokens])
+        table = _interpolate(table, self.grid, grid)
+        self.weight, self.grid = nn.Parameter(torch.cat((prefix, table)), self.weight.requires_grad), grid
+        return self
+
+    def forward(self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
+        # A smaller image would fit the table, and get the rows of the wrong patches.
+        if positions is None and x.ndim > 1 and x.shape[-2] != self.max_positions:
+            raise ValueError(
+                f"x has {x.shape[-2]} tokens, but grid={self.grid} with prefix_tokens={self.prefix_tokens} has "
+                f"{self.max_positions}; call resize() for another grid, or pass positions for a part of this one"
+            )
+        return super().forward(x, positions, offset=offset)
+
+    def extra_repr(self) -> str:
+        return f"grid={self.grid}, {super().extra_repr()}"
+
+
+def _checked_grid(grid: Sequence[int], ranks: Sequence[int]) -> tuple[int, ...]:
+    if not isinstance(grid, Sequence) or len(grid) not in ranks:
+        raise ValueError(f"grid={grid!r} must list the sizes of {' or '.join(map(str, ranks))} axes")
+    return tuple(check_int("a grid's size", size) for size in grid)
+
+
+def _interpolate(table: Tensor, old: tuple[int, ...], new: tuple[int, ...]) -> Tensor:
+    channels_first = rearrange(table.to(compute_dtype(table.dtype)), "tokens dim -> 1 dim tokens").unflatten(
+        2, old
+    )
+    mode = ("linear", "bicubic", "trilinear")[len(old) - 1]
+    resized = nn.functional.interpolate(channels_first, new, mode=mode, align_corners=len(old) == 1)
+    return rearrange(resized, "1 dim ... -> (...) dim").to(table.dtype)

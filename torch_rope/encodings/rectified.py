@@ -1,0 +1,71 @@
+"""Rectified RoPE (Su 2023): long distances are folded back into the trained range."""
+
+import torch
+from torch import Tensor, nn
+
+from torch_rope.checks import check_int, check_number
+from torch_rope.encodings.base import normalized
+from torch_rope.encodings.rotary import RotaryEmbedding
+from torch_rope.encodings.wrapped import WrappedRotary
+from torch_rope.position_inputs import Offset, resolve_positions
+
+
+class Rectified(WrappedRotary):
+    """Keeps distances below `window`, and treats a larger d as window + (d - window) / group.
+
+    With no `group`, all larger distances count as `window`. Queries at positions below `start` use
+    plain `rope`, so input within the trained length can stay exactly as it was.
+
+    A score is thus one of two dot products, near or far. Keys are cached in their far form.
+    """
+
+    _settings = ("window", "group", "start")
+
+    def __init__(
+        self, rope: RotaryEmbedding, window: int, *, group: float | None = None, start: int = 0
+    ) -> None:
+        if not isinstance(rope, RotaryEmbedding) or rope.reads_length or rope.num_axes > 1:
+            raise ValueError(
+                f"rope={rope!r} must be a RotaryEmbedding with one axis and no length-dependent rule"
+            )
+        super().__init__(rope)
+        self.window, self.start = check_int("window", window), check_int("start", start, minimum=0)
+        self.group = None if group is None else check_number("group", group)
+
+    def encode_qk(
+        self,
+        q: Tensor,
+        k: Tensor,
+        positions: Tensor | None,
+        offset: Offset,
+        q_norm: nn.RMSNorm | None = None,
+        k_norm: nn.RMSNorm | None = None,
+        k_out: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Unrotated queries and far keys."""
+        q, k = normalized(q, q_norm), normalized(k, k_norm)
+        if self.group is None and self.rope.attention_factor == 1:
+            return q, k
+        positions = resolve_positions(positions, offset, k.shape[0], k.shape[2], k.device)
+        return q, self.rope.rotate(k, self._slowed(positions))
+
+    def is_far(self, q_positions: Tensor, k_positions: Tensor) -> Tensor:
+        """For positions that broadcast against each other."""
+        far = k_positions <= q_positions - self.window
+        return far & (q_positions >= self.start) if self.start else far
+
+    def near_queries(self, q: Tensor, positions: Tensor) -> Tensor:
+        return self.rope.rotate(q, positions)
+
+    def far_queries(self, q: Tensor, positions: Tensor) -> Tensor:
+        return self.rope.rotate(q, self._slowed(positions - self.window), offset=self.window)
+
+    def near_keys(self, far_keys: Tensor, positions: Tensor) -> Tensor:
+        return self.rope.shift(
+            far_keys, positions if self.group is None else positions - self._slowed(positions)
+        )
+
+    def _slowed(self, positions: Tensor) -> Tensor:
+        if self.group is None:
+            return torch.zeros_like(positions)
+        return (positions.float() if positions.is_mps else positions.double()) / self.group

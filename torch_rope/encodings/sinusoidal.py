@@ -1,0 +1,111 @@
+"""The fixed sinusoidal encoding (Vaswani et al. 2017)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_rope import tables
+from torch_rope.angles import Spectrum, compute_dtype, geometric_frequencies
+from torch_rope.checks import check_int, check_number
+from torch_rope.encodings.absolute import AbsoluteEncoding
+from torch_rope.encodings.frequencies import MAX_AXES
+from torch_rope.position_inputs import check_position_values, widen
+from torch_rope.tracing import is_readable, untraced
+
+MAX_DIM = 2**17
+
+
+class SinusoidalEmbedding(AbsoluteEncoding):
+    """Adds sin(p / theta^(2i/dim)) to channel 2i and the cosine to channel 2i + 1.
+
+    `interleaved=False` puts all sines before all cosines. `endpoint=True` makes the slowest frequency
+    exactly 1 / theta, as fairseq does, with a zero in the last channel of an odd width. `index_offset` is
+    added to every position. With `num_axes`, each axis of a grid gets an equal share of the channels.
+
+    >>> SinusoidalEmbedding(4)(torch.zeros(2, 4))
+    tensor([[0.0000, 1.0000, 0.0000, 1.0000],
+            [0.8415, 0.5403, 0.0100, 0.9999]])
+    """
+
+    _settings = ("dim", "theta", "interleaved", "endpoint", "index_offset", "num_axes")
+
+    def __init__(
+        self,
+        dim: int,
+        theta: float = 10_000.0,
+        *,
+        interleaved: bool = True,
+        endpoint: bool = False,
+        index_offset: int = 0,
+        num_axes: int = 1,
+    ) -> None:
+        super().__init__()
+        self.dim = check_int("dim", dim, maximum=MAX_DIM)
+        self.theta = check_number("theta", theta)
+        self.interleaved, self.endpoint = bool(interleaved), bool(endpoint)
+        self.index_offset = check_int("index_offset", index_offset, minimum=0)
+        self.num_axes = check_int("num_axes", num_axes, maximum=MAX_AXES)
+        if dim % num_axes:
+            raise ValueError(f"dim={dim} must be a multiple of num_axes={num_axes}")
+        self._derive()
+
+    def _derive(self) -> None:
+        width = self.dim // self.num_axes
+        span = max(width // 2 - 1, 1) if self.endpoint else width / 2
+        with untraced():
+            self._spectrum = Spectrum(geometric_frequencies(self.theta, (width + 1) // 2, span)[None])
+        self._key = ("sinusoidal", width, self.theta, self.interleaved, self.endpoint, self.index_offset)
+
+    def rows(self, positions: Tensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The encoding of each position, (..., dim). Three dimensions are (axes, batch, seq)."""
+        check_position_values("positions", positions)
+        positions = widen(positions)
+        if positions.ndim == 3 and positions.shape[0] != self.num_axes:
+            raise ValueError(
+                f"positions has shape {tuple(positions.shape)}; expected {self.num_axes} axes first"
+            )
+        rows = self._looked_up(positions, dtype)
+        rows = self._computed(positions, dtype) if rows is None else rows
+        if positions.ndim == 3:
+            return rows.movedim(0, -2).flatten(-2)
+        return rows if self.num_axes == 1 else rows.tile(self.num_axes)
+
+    def _computed(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
+        """One axis's share of the channels."""
+        width = self.dim // self.num_axes
+        cos, sin = self._spectrum.cos_sin((positions + self.index_offset)[None], dtype)
+        if width % 2 and self.endpoint:
+            cos, sin = cos[..., :-1], sin[..., :-1]
+        rows = torch.stack((sin, cos), -1 if self.interleaved else -2).flatten(-2)
+        return rows if width % 2 == 0 else torch.nn.functional.pad(rows, (0, width - rows.shape[-1]))
+
+    def _table(self, start: int, count: int, device: torch.device, dtype: torch.dtype) -> Tensor | None:
+        return tables.lookup(
+            self._key, self._computed, self.dim // self.num_axes, start, count, device, dtype
+        )
+
+    def _looked_up(self, positions: Tensor, dtype: torch.dtype) -> Tensor | None:
+        if positions.is_floating_point() or not is_readable(positions) or positions.numel() == 0:
+            return None
+        low, high = (int(end) for end in positions.aminmax())
+        count = min(positions.numel(), high + 1)
+        table = None if low < 0 else self._table(high + 1 - count, count, positions.device, dtype)
+        return None if table is None else torch.embedding(table, positions)
+
+    def _consecutive_rows(self, start: int, x: Tensor) -> Tensor | None:
+        seq = x.shape[-2]
+        table = self._table(start, seq, x.device, compute_dtype(x.dtype)) if self.num_axes == 1 else None
+        return None if table is None else table[start : start + seq]
+
+    def _rows_for(self, positions: Tensor, x: Tensor) -> Tensor:
+        return self.rows(positions, dtype=compute_dtype(x.dtype))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in super().__getstate__().items() if name not in ("_spectrum", "_key")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._derive()

@@ -1,0 +1,223 @@
+"""The out-of-place rotation for any kind of tensor, and its gradients, on every backend."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling, is_exporting
+
+from torch_rope.angles import Angles, Phases, Rows, compute_dtype
+from torch_rope.kernels import reference
+from torch_rope.kernels.backends import kernel_for
+from torch_rope.kernels.call import Fused, Norm, Norms, Rotation, check_call, heads_first, restore_layout
+from torch_rope.kernels.launch import run
+from torch_rope.kernels.operator import run_traced
+from torch_rope.tracing import PLAIN_TYPES, are_plain, is_eager, is_transformed
+
+Pair = tuple[Tensor, Any]  # q, and k or None
+
+
+def route(
+    q: Tensor,
+    k: Tensor | None,
+    angles: Angles,
+    rotation: Rotation,
+    norms: Norms | None,
+    k_out: Tensor | None = None,
+) -> Pair:
+    """Use a backend where the tensors allow it, and the definition where they do not."""
+    tensors = tensors_of(q, k, angles, norms)
+    eager = is_eager() and are_plain(tensors)
+    if not eager:
+        check_call(q, k, angles, rotation, norms)
+        if not _compiles_to_kernel(tensors, rotation):
+            return _rotate_by_definition(q, k, angles, rotation, norms)
+    if k is not None and not share_a_launch(q, k, norms):
+        check_call(q, k, angles, rotation, norms)
+        q_norms, k_norms = (None if norm is None else (norm, norm) for norm in norms or (None, None))
+        return route(q, None, angles, rotation, q_norms)[0], route(k, None, angles, rotation, k_norms)[0]
+    fused = None if norms is None else fuse(norms)
+    if needs_grad(tensors):
+        return _record(q, k, angles, rotation, fused)
+    if not eager:
+        return run_traced(q, k, angles, rotation, fused)[:2]
+    q_out = torch.empty_like(q)
+    if k is not None and (
+        k_out is None or (k_out.shape, k_out.dtype, k_out.device) != (k.shape, k.dtype, k.device)
+    ):
+        k_out = torch.empty_like(k)
+    run(q, k, q_out, k_out, angles, rotation, fused)
+    return q_out, k_out
+
+
+def tensors_of(q: Tensor, k: Tensor | None, angles: Angles, norms: Norms | None) -> tuple[Tensor, ...]:
+    tensors = ((q,) if k is None else (q, k)) + angles.tensors()
+    return tensors if norms is None else tensors + tuple(norm.weight for norm in norms if norm is not None)
+
+
+def needs_grad(tensors: tuple[Tensor, ...]) -> bool:
+    if torch.is_grad_enabled():
+        for x in tensors:
+            if x.requires_grad:
+                return True
+    return False
+
+
+def share_a_launch(q: Tensor, k: Tensor | None, norms: Norms | None) -> bool:
+    if k is not None and q.dtype is not k.dtype:
+        return False
+    if norms is None:
+        return True
+    q_norm, k_norm = norms
+    return q_norm is not None and k_norm is not None and q_norm.weight.dtype is k_norm.weight.dtype
+
+
+def fuse(norms: Norms | None) -> Fused | None:
+    return None if norms is None or norms[0] is None or norms[1] is None else Fused(norms[0], norms[1])
+
+
+def _compiles_to_kernel(tensors: tuple[Tensor, ...], rotation: Rotation) -> bool:
+    """An exported graph has to run without this package, and one token is better fused with its neighbours."""
+    if not is_compiling() or is_exporting() or is_transformed():
+        return False
+    if not all(type(x) in PLAIN_TYPES for x in tensors):
+        return False
+    if rotation.backend is not None:
+        return rotation.backend != "torch"
+    return kernel_for(tensors[0]) != "torch" and tensors[0].shape[rotation.seq_dim] != 1
+
+
+def _rotate_by_definition(
+    q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, norms: Norms | None
+) -> Pair:
+    geometry, seq_dim, backend, inverse = rotation
+    if backend not in (None, "torch") and not inverse:
+        raise RuntimeError(
+            f"backend {backend!r} cannot serve this call: a kernel needs ordinary tensors, "
+            "outside vmap, jvp, export and dispatch modes. Leave use_backend out"
+        )
+    cos, sin = angles.rows(k if k is not None and k.dtype is torch.float64 else q, q.shape[seq_dim])
+    rows = Rows(cos, -sin if inverse else sin)
+
+    def rotated(x: Tensor, norm: Norm | None) -> Tensor:
+        return restore_layout(
+            reference.rotate(heads_first(x, seq_dim), rows, geometry, norm), x.ndim, seq_dim
+        )
+
+    q_norm, k_norm = norms or (None, None)
+    return rotated(q, q_norm), None if k is None else rotated(k, k_norm)
+
+
+def _record(q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, fused: Fused | None) -> Pair:
+    trained: tuple[Tensor | None, ...] = (None, None)
+    if isinstance(angles, Rows) and needs_grad(angles):
+        check_call(q, k, angles, rotation, None)
+        trained = angles = angles.rows(q, q.shape[rotation.seq_dim])
+    weights = (None, None) if fused is None else (fused.q.weight, fused.k.weight)
+    eps = None if fused is None else (fused.q.eps, fused.k.eps)
+    # torch.compile refuses one tensor in two arguments of a Function.
+    k = q.view_as(q) if k is q else k
+    if weights[0] is not None and weights[0] is weights[1]:
+        weights = (weights[0], weights[0].view(-1))
+    result: Pair = _Rotate.apply(
+        q, k, *weights, *trained, (None if trained[0] is not None else angles, rotation, eps)
+    )
+    return result
+
+
+def remember(ctx: Any, angles: Angles, rotation: Rotation, *others: Tensor | None) -> None:
+    """Tensors go through `save_for_backward`, so that autograd notices if they are changed."""
+    if isinstance(angles, Rows):
+        ctx.spectrum, ctx.offset = None, 0
+        ctx.save_for_backward(angles.cos, angles.sin, *others)
+    else:
+        ctx.spectrum, ctx.offset = angles.spectrum, angles.offset
+        ctx.save_for_backward(_savable(angles.positions), None, *others)
+    ctx.inverse = Rotation(rotation.geometry, rotation.seq_dim, rotation.backend, not rotation.inverse)
+
+
+def recall(ctx: Any) -> tuple[Angles, Rotation, list[Any]]:
+    first, second, *others = ctx.saved_tensors
+    return (
+        Rows(first, second) if ctx.spectrum is None else Phases(ctx.spectrum, first, ctx.offset),
+        ctx.inverse,
+        others,
+    )
+
+
+def _savable(positions: Tensor | None) -> Tensor | None:
+    """Positions made once under inference_mode are often used again for training."""
+    return (
+        positions.clone() if positions is not None and is_eager() and positions.is_inference() else positions
+    )
+
+
+def _launch(
+    q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, fused: Fused | None
+) -> tuple[Tensor, Any, Any]:
+    if is_compiling():
+        return run_traced(q, k, angles, rotation, fused)
+    q_out, k_out = torch.empty_like(q), None if k is None else torch.empty_like(k)
+    return q_out, k_out, run(q, k, q_out, k_out, angles, rotation, fused)
+
+
+class _Rotate(torch.autograd.Function):
+    """The backward pass of a rotation is the rotation by the opposite angles."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor | None,
+        q_weight: Any,
+        k_weight: Any,
+        cos: Any,
+        sin: Any,
+        settings: tuple[Angles | None, Rotation, tuple[float, float] | None],
+    ) -> Pair:
+        fixed, rotation, eps = settings
+        angles = Rows(cos, sin) if fixed is None else fixed
+        fused = None if eps is None else Fused(Norm(q_weight, eps[0]), Norm(k_weight, eps[1]))
+        ctx.eps, ctx.trains_rows = eps, fixed is None
+        inputs = (q, k) if fixed is None or eps is not None else (None, None)
+        remember(ctx, angles, rotation, *inputs, q_weight, k_weight)
+        q_out, k_out, _ = _launch(q, k, angles, rotation, fused)
+        return q_out, k_out
+
+    @staticmethod
+    def backward(ctx: Any, grad_q: Tensor, grad_k: Tensor | None) -> tuple[Tensor | None, ...]:
+        angles, inverse, (q, k, q_weight, k_weight) = recall(ctx)
+        fused = None
+        if ctx.eps is not None:
+            fused = Fused(Norm(q_weight, ctx.eps[0]), Norm(k_weight, ctx.eps[1]), (q, q if k is None else k))
+            grads = _backward_with_norms(grad_q, grad_k, angles, inverse, fused)
+        else:
+            grads = (*route(grad_q, grad_k, angles, inverse, None), None, None)
+        if not (isinstance(angles, Rows) and ctx.trains_rows):
+            return *grads, None, None, None
+        geometry, seq_dim = inverse.geometry, inverse.seq_dim
+        sides = [
+            reference.row_gradients(
+                heads_first(grad, seq_dim), heads_first(x, seq_dim), angles, geometry, norm
+            )
+            for grad, x, norm in zip((grad_q, grad_k), (q, k), fused or (None, None), strict=False)
+            if grad is not None
+        ]
+        grad_cos, grad_sin = (sum(side[1:], side[0]) for side in zip(*sides, strict=True))
+        return *grads, grad_cos, grad_sin if inverse.inverse else -grad_sin, None
+
+
+def _backward_with_norms(
+    grad_q: Tensor, grad_k: Tensor | None, angles: Angles, inverse: Rotation, fused: Fused
+) -> tuple[Tensor | None, ...]:
+    """Gradients to q, k and their norms' weights. Autograd casts each to its input's dtype."""
+    grads = (grad_q,) if grad_k is None else (grad_q, grad_k)
+    if not torch.is_grad_enabled() and (is_compiling() or (is_eager() and are_plain(grads))):
+        grad_q, grad_k, weight_grads = _launch(grad_q, grad_k, angles, inverse, fused)
+        return grad_q, grad_k, weight_grads[0], weight_grads[1]
+    # A higher derivative or a batch of gradients: take the steps one by one, in torch.
+    results: list[Any] = [None] * 4
+    for side, (grad, x, norm) in enumerate(zip(grads, fused.inputs or (), (fused.q, fused.k), strict=False)):
+        turned_back = route(grad.to(compute_dtype(grad.dtype)), None, angles, inverse, None)[0]
+        results[side], results[side + 2] = reference.norm_gradients(turned_back, x, norm)
+    return tuple(results)

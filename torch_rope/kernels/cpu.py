@@ -1,0 +1,156 @@
+"""The Numba backend: turns tensors into the kernel's records and starts it."""
+
+import ctypes
+import platform
+import struct
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from numba.core.registry import cpu_target
+from torch import Tensor
+
+from torch_rope.angles import Angles, Phases, Rows, compute_dtype
+from torch_rope.kernels import cpu_kernel
+from torch_rope.kernels.call import Example, Fused, Launch, angle_strides, broadcast_strides
+from torch_rope.kernels.cpu_kernel import Job, Layout, Side, Strides
+from torch_rope.kernels.cpu_math import Variant
+from torch_rope.kernels.cpu_system import (
+    FRESH_MAPPING_BYTES,
+    available_threads,
+    prefer_huge_pages,
+    run_on_threads,
+)
+
+_ELEMENTS_PER_THREAD = 2**15
+_TOKENS_WORTH_A_TABLE = 16  # fewer rows are computed sooner than the table is found
+_NO_NORMS = (0,) * 5
+
+
+def obstacle(x: Tensor) -> str | None:
+    if not x.is_cpu:
+        return f"the tensor is on {x.device}, not on the CPU"
+    if x.dtype is torch.float16 and not _converts_float16():
+        return "this processor has no float16 conversions"
+    return None
+
+
+@cache
+def _converts_float16() -> bool:
+    features = cpu_target.target_context.codegen().magic_tuple()[2]
+    return platform.machine().lower() in ("aarch64", "arm64") or "+f16c" in features
+
+
+def prepare(example: Example) -> Launch:
+    sample, angles, fused = example.sources[0], example.angles, example.fused
+    batch, _, seq, head_dim = sample.shape
+    device, wide = sample.device, compute_dtype(sample.dtype)
+    num_axes = angles.spectrum.shape[0] if isinstance(angles, Phases) else 1
+    weight_dtype = None if fused is None else fused.q.weight.dtype
+    variant = Variant(
+        sample.dtype, example.rotation.geometry, example.rotation.inverse, weight_dtype, num_axes
+    )
+    kernel = cpu_kernel.compile_kernel(variant)
+    kernel_address, run_here = kernel.address, ctypes.CFUNCTYPE(None, ctypes.c_char_p)(kernel.address)
+
+    most_threads = sum(x.numel() for x in example.sources) // _ELEMENTS_PER_THREAD
+    tile = max(min(cpu_kernel.largest_tile(variant), batch * seq // max(most_threads, 1)), 1)
+    layout = _layout(example, tile)
+    packed_layout = ctypes.create_string_buffer(_packer(layout)(*_flatten(layout)))
+    items = batch * -(-seq // tile)
+    same_on_every_axis = layout.angle_strides.head == 0
+    uses_table = (
+        layout.angle_kind != cpu_kernel.FLOAT_POSITIONS
+        and same_on_every_axis
+        and seq >= _TOKENS_WORTH_A_TABLE
+    )
+    large = max(x.nbytes for x in example.targets) >= FRESH_MAPPING_BYTES
+
+    def launch(
+        q: Tensor, k: Tensor, q_out: Tensor, k_out: Tensor, angles: Angles, fused: Fused | None
+    ) -> Tensor | None:
+        cos = sin = table_rows = positions = offset = frequencies = 0
+        if isinstance(angles, Rows):
+            cos, sin = angles.cos.data_ptr(), angles.sin.data_ptr()
+        else:
+            spectrum, given, offset = angles
+            frequencies = spectrum.resident(device).data_ptr()
+            if given is not None:
+                positions = given.data_ptr()
+            if uses_table and (table := spectrum.table(offset, seq, device, wide)) is not None:
+                cos, table_rows = table.data_ptr(), table.shape[0]
+        norms: tuple[int, ...] = _NO_NORMS
+        weight_grads = None
+        if fused is not None:
+            norms = (fused.q.weight.data_ptr(), fused.k.weight.data_ptr(), 0, 0, 0)
+            if fused.inputs is not None:
+                weight_grads = q.new_zeros(items, 2, head_dim, dtype=wide)
+                norms = (*norms[:2], *(x.data_ptr() for x in (*fused.inputs, weight_grads)))
+        if large and q_out is not q:
+            prefer_huge_pages(q_out)
+            prefer_huge_pages(k_out)
+        threads = min(available_threads(), most_threads) if most_threads > 1 else 1
+        job = _pack_job(
+            ctypes.addressof(packed_layout),
+            threads > 1,
+            q.data_ptr(),
+            k.data_ptr(),
+            q_out.data_ptr(),
+            k_out.data_ptr(),
+            cos,
+            sin,
+            table_rows,
+            positions,
+            offset,
+            frequencies,
+            *norms,
+        )
+        if threads > 1:
+            run_on_threads(kernel_address, job, threads)
+        else:
+            run_here(job)
+        return None if weight_grads is None else weight_grads.sum(0)
+
+    return launch
+
+
+def _layout(example: Example, tile: int) -> Layout:
+    angles, fused = example.angles, example.fused
+    row_heads = 1
+    if isinstance(angles, Rows):
+        kind, factor, itemsize = cpu_kernel.GIVEN_ROWS, 1.0, angles.cos.itemsize
+        row_heads = angles.cos.shape[1] if angles.cos.ndim == 4 else 1
+    else:
+        kind, factor, itemsize = cpu_kernel.CONSECUTIVE, angles.spectrum.factor, 8
+        if angles.positions is not None:
+            fractional = angles.positions.is_floating_point()
+            kind = cpu_kernel.FLOAT_POSITIONS if fractional else cpu_kernel.INTEGER_POSITIONS
+
+    def side(index: int) -> Side:
+        tensors = example.sources[index], example.targets[index], example.norm_inputs[index]
+        heads = tensors[0].shape[1]
+        eps = 0.0 if fused is None else float((fused.q, fused.k)[index].eps)
+        strides = (_in_bytes(broadcast_strides(x), x.itemsize) for x in tensors)
+        return Side(heads, heads // row_heads if row_heads > 1 else 0, eps, *strides)
+
+    batch, _, seq, _ = example.sources[0].shape
+    return Layout(
+        batch, seq, tile, kind, float(factor), _in_bytes(angle_strides(angles), itemsize), (side(0), side(1))
+    )
+
+
+def _in_bytes(strides: list[int], itemsize: int) -> Strides:
+    return Strides(*(stride * itemsize for stride in strides[:3]))
+
+
+def _flatten(record: tuple[Any, ...]) -> Iterator[int | float]:
+    for field in record:
+        yield from _flatten(field) if isinstance(field, tuple) else (field,)
+
+
+def _packer(record: tuple[Any, ...]) -> Any:
+    return struct.Struct("".join("d" if isinstance(field, float) else "q" for field in _flatten(record))).pack
+
+
+_pack_job = _packer(Job())

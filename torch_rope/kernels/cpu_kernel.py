@@ -1,0 +1,190 @@
+"""The Numba kernel: one thread's walk over tiles of tokens, for q and k together.
+
+Everything arrives in two packed records, because each argument of a call costs time at one token.
+Addresses and strides are in bytes.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from torch_rope.angles import compute_dtype
+from torch_rope.kernels.cpu_math import Variant, emit_head, emit_row
+from torch_rope.kernels.cpu_system import thread_count, thread_index
+
+MAX_TILE = 32
+_ROW_BYTES_PER_TILE = 2**15
+GIVEN_ROWS, CONSECUTIVE, INTEGER_POSITIONS, FLOAT_POSITIONS = range(4)
+
+
+class Strides(NamedTuple):
+    batch: int = 0
+    head: int = 0
+    token: int = 0
+
+
+class Side(NamedTuple):
+    """The layout of q or k."""
+
+    heads: int = 0
+    heads_per_row: int = 0
+    eps: float = 0.0
+    source: Strides = Strides()
+    target: Strides = Strides()
+    norm_input: Strides = Strides()
+
+
+class Layout(NamedTuple):
+    """What stays the same between calls of one shape."""
+
+    batch: int = 0
+    seq: int = 0
+    tile: int = 0
+    angle_kind: int = 0
+    factor: float = 0.0
+    angle_strides: Strides = Strides()  # of the rows, or of the positions with axes in place of heads
+    sides: tuple[Side, Side] = (Side(), Side())
+
+
+class Job(NamedTuple):
+    """What changes with each call. The pairs are for q and k."""
+
+    layout: int = 0
+    parallel: int = 0
+    sources: tuple[int, int] = (0, 0)
+    targets: tuple[int, int] = (0, 0)
+    cos: int = 0  # given rows, or a table of `table_rows` positions
+    sin: int = 0
+    table_rows: int = 0
+    positions: int = 0
+    offset: int = 0
+    frequencies: int = 0
+    weights: tuple[int, int] = (0, 0)
+    norm_inputs: tuple[int, int] = (0, 0)
+    weight_grads: int = 0
+
+
+def _reader(example: Any) -> Any:
+    """An intrinsic that loads a value like `example` from an address."""
+    kind = numba.typeof(example)
+
+    def load(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        return builder.load(builder.inttoptr(args[0], context.get_value_type(kind).as_pointer()), align=1)
+
+    return intrinsic(lambda typing, address: (kind(types.int64), load))
+
+
+def _stack_array(kind: Any, count: int) -> Any:
+    """An intrinsic that gives a pointer to `count` values on the stack."""
+
+    def allocate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        return cgutils.alloca_once(builder, context.get_value_type(kind), size=count)
+
+    return intrinsic(lambda typing: (types.CPointer(kind)(), allocate))
+
+
+def _emitter(emit: Callable[..., None], variant: Variant) -> Any:
+    """An intrinsic that passes a tuple of values to `emit`."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        emit(builder, variant, *cgutils.unpack_tuple(builder, args[0]))
+        return context.get_dummy_value()
+
+    return intrinsic(lambda typing, values: (types.void(values), generate))
+
+
+@intrinsic
+def _address(typing: Any, pointer: Any) -> Any:
+    return types.int64(pointer), lambda context, builder, signature, args: builder.ptrtoint(
+        args[0], ir.IntType(64)
+    )
+
+
+_read_job, _read_layout, _read_int, _read_float = map(_reader, (Job(), Layout(), 0, 0.0))
+
+
+def largest_tile(variant: Variant) -> int:
+    row_bytes = variant.geometry.rotary_dim * compute_dtype(variant.dtype).itemsize
+    return min(max(_ROW_BYTES_PER_TILE // row_bytes, 1), MAX_TILE)
+
+
+@cache
+def compile_kernel(variant: Variant) -> Any:
+    """A C function that takes the address of a `Job`."""
+    num_axes, itemsize = variant.num_axes, compute_dtype(variant.dtype).itemsize
+    row_bytes, head_bytes = variant.geometry.rotary_dim * itemsize, variant.geometry.head_dim * itemsize
+    rotate_head, compute_row = _emitter(emit_head, variant), _emitter(emit_row, variant)
+    new_rows = _stack_array(types.uint8, largest_tile(variant) * row_bytes)
+    new_addresses, new_position = _stack_array(types.int64, MAX_TILE), _stack_array(types.float64, num_axes)
+
+    @numba.cfunc(types.void(types.voidptr), error_model="numpy")
+    def kernel(job_pointer: Any) -> None:
+        job = _read_job(_address(job_pointer))
+        layout = _read_layout(job.layout)
+        kind, angle_strides = layout.angle_kind, layout.angle_strides
+        computed, rows, position = _address(new_rows()), new_addresses(), new_position()
+        sin_after_cos = job.sin - job.cos if kind == GIVEN_ROWS else row_bytes // 2
+        thread, threads = (thread_index(), thread_count()) if job.parallel else (0, 1)
+        items = (layout.seq + layout.tile - 1) // layout.tile * layout.batch
+        begin = items * thread // threads
+        for item in range(begin, items * (thread + 1) // threads):
+            batch, first = item % layout.batch, item // layout.batch * layout.tile
+            count = min(layout.tile, layout.seq - first)
+
+            # Find each token's row, unless it is the same as for the previous row of the batch.
+            for slot in range(count if item == begin or batch == 0 or angle_strides.batch else 0):
+                at = batch * angle_strides.batch + (first + slot) * angle_strides.token
+                if kind == GIVEN_ROWS:
+                    rows[slot] = job.cos + at
+                    continue
+                index = -1
+                for axis in range(num_axes):
+                    if kind == FLOAT_POSITIONS:
+                        position[axis] = (
+                            _read_float(job.positions + at + axis * angle_strides.head) + job.offset
+                        )
+                    else:
+                        index = first + slot
+                        if kind == INTEGER_POSITIONS:
+                            index = _read_int(job.positions + at + axis * angle_strides.head)
+                        index += job.offset
+                        position[axis] = index
+                if 0 <= index < job.table_rows:
+                    rows[slot] = job.cos + index * row_bytes
+                else:
+                    rows[slot] = computed + slot * row_bytes
+                    compute_row((rows[slot], _address(position), job.frequencies, layout.factor))
+
+            for side in range(2):
+                heads, heads_per_row, eps, source, target, norm_input = layout.sides[side]
+                source_start = job.sources[side] + batch * source.batch + first * source.token
+                target_start = job.targets[side] + batch * target.batch + first * target.token
+                input_start = job.norm_inputs[side] + batch * norm_input.batch + first * norm_input.token
+                weight, weight_grad = job.weights[side], job.weight_grads + (2 * item + side) * head_bytes
+                heads_inside = source.head < source.token  # follow the order of memory
+                for outer in range(count if heads_inside else heads):
+                    for inner in range(heads if heads_inside else count):
+                        slot, head = (outer, inner) if heads_inside else (inner, outer)
+                        cos = rows[slot]
+                        if heads_per_row:
+                            cos += head // heads_per_row * angle_strides.head
+                        rotate_head(
+                            (
+                                source_start + head * source.head + slot * source.token,
+                                target_start + head * target.head + slot * target.token,
+                                cos,
+                                cos + sin_after_cos,
+                                weight,
+                                eps,
+                                input_start + head * norm_input.head + slot * norm_input.token,
+                                weight_grad,
+                            )
+                        )
+
+    return kernel

@@ -1,0 +1,84 @@
+"""The one way into the rotation."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_rope.angles import Angles
+from torch_rope.kernels.autograd import (
+    Pair,
+    fuse,
+    needs_grad,
+    recall,
+    remember,
+    route,
+    share_a_launch,
+    tensors_of,
+)
+from torch_rope.kernels.backends import forced
+from torch_rope.kernels.call import Geometry, Norms, Rotation, check_call
+from torch_rope.kernels.launch import run
+from torch_rope.kernels.overlap import check_writable
+from torch_rope.tracing import are_plain, is_distributed, is_eager
+
+
+def rotate(
+    q: Tensor,
+    k: Tensor | None,
+    angles: Angles,
+    geometry: Geometry,
+    seq_dim: int,
+    inplace: bool = False,
+    norms: Norms | None = None,
+    k_out: Tensor | None = None,
+) -> Pair:
+    """Rotate q, and k if given. Where a kernel can write k straight into `k_out`, that is what it returns."""
+    rotation = Rotation(geometry, seq_dim, forced.backend, False)
+    if type(q) is not Tensor and is_distributed(q):
+        from torch_rope.kernels.sharded import rotate_shards
+
+        results = rotate_shards(q, k, angles, rotation, norms)
+        return _copy_back(q, k, results) if inplace else results
+    if inplace:
+        return _rotate_in_place(q, k, angles, rotation, norms)
+    return route(q, k, angles, rotation, norms, k_out)
+
+
+def _rotate_in_place(
+    q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, norms: Norms | None
+) -> Pair:
+    tensors = tensors_of(q, k, angles, norms)
+    targets = (q,) if k is None else (q, k)
+    eager = is_eager() and are_plain(tensors)
+    if eager:
+        check_writable(targets)
+        if not needs_grad(tensors) and share_a_launch(q, k, norms):
+            run(q, k, q, k, angles, rotation, fuse(norms))
+            torch.autograd.graph.increment_version(targets)
+            return q, k
+    check_call(q, k, angles, rotation, norms)
+    if eager and norms is None and not needs_grad(angles.tensors()):
+        for x in targets:  # autograd lets one function change only one view
+            _RotateInPlace.apply(x, angles, rotation)
+        return q, k
+    # The gradients to a norm or to the angles need the input, which is about to be overwritten.
+    return _copy_back(q, k, route(q.clone(), None if k is None else k.clone(), angles, rotation, norms))
+
+
+def _copy_back(q: Tensor, k: Tensor | None, results: Pair) -> Pair:
+    return q.copy_(results[0]), None if k is None else k.copy_(results[1])
+
+
+class _RotateInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, angles: Angles, rotation: Rotation) -> Tensor:
+        run(x, None, x, None, angles, rotation, None)
+        ctx.mark_dirty(x)
+        remember(ctx, angles, rotation)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        angles, inverse, _ = recall(ctx)
+        return route(grad, None, angles, inverse, None)[0], None, None

@@ -1,0 +1,157 @@
+"""Vectors for Numba intrinsics: arithmetic on these objects emits LLVM instructions.
+
+Numba's own loops cannot read 16-bit floats, and fall back to scalar code when they write in place.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba.core import cgutils
+
+from torch_rope.angles import compute_dtype
+
+INT16, INT32, INT64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+_STORED = {
+    torch.float64: ir.DoubleType(),
+    torch.float32: ir.FloatType(),
+    torch.float16: ir.HalfType(),
+    torch.bfloat16: INT16,
+}
+
+
+@dataclass
+class Vector:
+    builder: ir.IRBuilder
+    value: Any
+
+    @classmethod
+    def repeat(cls, builder: ir.IRBuilder, scalar: Any, lanes: int) -> "Vector":
+        single = builder.insert_element(ir.VectorType(scalar.type, 1)(None), scalar, INT32(0))
+        return cls(builder, single).pick([0] * lanes)
+
+    def __len__(self) -> int:
+        return int(self.value.type.count)
+
+    def __add__(self, other: "Vector | float") -> "Vector":
+        return self.emit("fadd", other)
+
+    def __sub__(self, other: "Vector | float") -> "Vector":
+        return self.emit("fsub", other)
+
+    def __mul__(self, other: "Vector | float") -> "Vector":
+        return self.emit("fmul", other)
+
+    def __neg__(self) -> "Vector":
+        return self.emit("fneg")
+
+    def emit(self, instruction: str, *others: "Vector | float") -> "Vector":
+        return Vector(
+            self.builder, getattr(self.builder, instruction)(self.value, *map(self._operand, others))
+        )
+
+    def call(self, name: str, *others: "Vector | float") -> "Vector":
+        """Apply one of LLVM's elementwise intrinsics, such as `rint` or `fma`."""
+        kind = self.value.type
+        signature = ir.FunctionType(kind, [kind] * (1 + len(others)))
+        full_name = f"llvm.{name}.v{len(self)}{kind.element.intrinsic_name}"
+        function = cgutils.get_or_insert_function(self.builder.module, signature, full_name)
+        return Vector(self.builder, self.builder.call(function, [self.value, *map(self._operand, others)]))
+
+    def convert(self, instruction: str, element: ir.Type) -> "Vector":
+        return Vector(
+            self.builder, getattr(self.builder, instruction)(self.value, ir.VectorType(element, len(self)))
+        )
+
+    def pick(self, lanes: list[int], other: "Vector | None" = None) -> "Vector":
+        """The given lanes of this vector followed by `other`."""
+        mask = ir.VectorType(INT32, len(lanes))(lanes)
+        return Vector(self.builder, self.builder.shuffle_vector(self.value, (other or self).value, mask))
+
+    def select(self, if_true: "Vector", if_false: "Vector") -> "Vector":
+        return Vector(self.builder, self.builder.select(self.value, if_true.value, if_false.value))
+
+    def is_nan(self) -> "Vector":
+        return Vector(self.builder, self.builder.fcmp_unordered("uno", self.value, self.value))
+
+    def _operand(self, other: "Vector | float") -> Any:
+        return other.value if isinstance(other, Vector) else self.value.type([other] * len(self))
+
+
+@dataclass
+class Memory:
+    """Consecutive values of one dtype, read and written as float32 or float64 vectors."""
+
+    builder: ir.IRBuilder
+    address: Any
+    dtype: torch.dtype
+
+    @classmethod
+    def on_stack(cls, builder: ir.IRBuilder, count: int, dtype: torch.dtype) -> "Memory":
+        pointer = cgutils.alloca_once(builder, ir.ArrayType(_STORED[dtype], count))
+        return cls(builder, builder.ptrtoint(pointer, INT64), dtype)
+
+    def load(self, index: Any, lanes: int) -> Vector:
+        stored = self.load_raw(index, lanes)
+        if self.dtype is torch.bfloat16:
+            return stored.convert("zext", INT32).emit("shl", 16).convert("bitcast", ir.FloatType())
+        return stored.convert("fpext", _STORED[compute_dtype(self.dtype)])
+
+    def store(self, index: Any, vector: Vector) -> None:
+        if self.dtype is torch.bfloat16:
+            self.store_raw(index, _round_to_bfloat16(vector))
+        else:
+            self.store_raw(index, vector.convert("fptrunc", _STORED[self.dtype]))
+
+    def load_raw(self, index: Any, lanes: int) -> Vector:
+        return Vector(self.builder, self.builder.load(self._pointer(index, lanes), align=1))
+
+    def store_raw(self, index: Any, vector: Vector) -> None:
+        self.builder.store(vector.value, self._pointer(index, len(vector)), align=1)
+
+    def _pointer(self, index: Any, lanes: int) -> Any:
+        address = self.builder.add(self.address, self.builder.mul(index, INT64(self.dtype.itemsize)))
+        return self.builder.inttoptr(address, ir.VectorType(_STORED[self.dtype], lanes).as_pointer())
+
+
+class Sum:
+    """A running total of vectors."""
+
+    def __init__(self, builder: ir.IRBuilder, dtype: torch.dtype, lanes: int) -> None:
+        self._builder = builder
+        self._slot = cgutils.alloca_once_value(builder, ir.VectorType(_STORED[dtype], lanes)(None))
+
+    def add_product(self, left: Vector, right: Vector) -> None:
+        total = Vector(self._builder, self._builder.load(self._slot))
+        if len(left) < len(total):
+            padding = [min(lane, len(left)) for lane in range(len(total))]
+            zeros = Vector(self._builder, left.value.type(None))
+            left, right = left.pick(padding, zeros), right.pick(padding, zeros)
+        self._builder.store(left.call("fmuladd", right, total).value, self._slot)
+
+    def total(self) -> Vector:
+        """As a vector of one lane."""
+        total = Vector(self._builder, self._builder.load(self._slot))
+        while len(total) > 1:
+            lanes = list(range(len(total)))
+            total = total.pick(lanes[: len(total) // 2]) + total.pick(lanes[len(total) // 2 :])
+        return total
+
+
+def chunks(builder: ir.IRBuilder, start: int, count: int, lanes: int) -> Iterator[tuple[Any, int]]:
+    """(index, lanes) for the body of a loop over whole vectors, then for a narrower last one."""
+    whole, rest = divmod(count, lanes)
+    if whole:
+        with cgutils.for_range(builder, INT64(whole)) as loop:
+            yield builder.add(INT64(start), builder.mul(loop.index, INT64(lanes))), lanes
+    if rest:
+        yield INT64(start + whole * lanes), rest
+
+
+def _round_to_bfloat16(vector: Vector) -> Vector:
+    """To nearest, ties to even. A NaN is left out, since the carry could turn it into a number."""
+    bits = vector.convert("bitcast", INT32)
+    rounded = bits.emit("add", bits.emit("lshr", 16).emit("and_", 1)).emit("add", 0x7FFF)
+    return vector.is_nan().select(bits, rounded).emit("lshr", 16).convert("trunc", INT16)

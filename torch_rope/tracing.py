@@ -1,0 +1,66 @@
+"""Whether tensors are real, so that they can be cached and handed to a kernel as pointers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _has_storage, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def is_transformed() -> bool:
+    """Under vmap, grad or jvp, or forward-mode autograd."""
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_eager() -> bool:
+    """Nothing is recording, faking or transforming torch's operations."""
+    return not (is_compiling() or is_transformed() or _len_torch_dispatch_stack() or _is_tracing())
+
+
+def are_plain(tensors: tuple[Tensor, ...]) -> bool:
+    """The values of each tensor are just what its memory holds."""
+    for x in tensors:  # noqa: SIM110 (a generator is slower, and this runs for every token)
+        if type(x) not in PLAIN_TYPES or not _has_storage(x) or x.is_neg():
+            return False
+    return True
+
+
+def is_distributed(x: Tensor) -> bool:
+    """Whether `x` is a DTensor, without the cost of importing that class."""
+    return hasattr(x, "device_mesh")
+
+
+def is_readable(x: Tensor) -> bool:
+    """Whether the values of `x` can be looked at without waiting for a device or breaking a graph."""
+    return is_eager() and x.is_cpu and are_plain((x,))
+
+
+def can_wait_for(x: Tensor) -> bool:
+    """Whether the values of `x` can be looked at, if need be after waiting for its device."""
+    return is_eager() and are_plain((x,)) and not x.is_meta and not is_capturing(x.device)
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def distributed_like(value: Tensor, x: Tensor) -> Tensor:
+    """`value`, which every rank has, as a replicated DTensor if `x` is a DTensor."""
+    if type(x) in PLAIN_TYPES or not is_distributed(x) or is_distributed(value):
+        return value
+    from torch.distributed.tensor import DTensor, Replicate
+
+    mesh = x.device_mesh  # type: ignore[attr-defined]
+    return DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim)
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Real arithmetic on settings, even while a model is built under a fake-tensor mode."""
+    with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+        yield
