@@ -27,7 +27,7 @@ def rotate(x: Tensor, rows: Rows, geometry: Geometry, norm: Norm | None = None) 
     """Normalise `x` if asked, rotate it in the dtype of the rows, and round once."""
     wide = normalize(x.to(rows.cos.dtype), norm)
     turned = turn(*pairs_of(wide, geometry), *for_heads(rows, x.shape[1]))
-    pieces = [torch.stack(turned, -1).flatten(-2)] if geometry.interleaved else list(turned)
+    pieces = [torch.stack(turned, -1).reshape(*x.shape[:-1], geometry.rotary_dim)] if geometry.interleaved else list(turned)
     if geometry.rotary_dim != geometry.head_dim:
         pieces = [wide[..., : geometry.start], *pieces, wide[..., geometry.start + geometry.rotary_dim :]]
     return (torch.cat(pieces, -1) if len(pieces) > 1 else pieces[0]).to(x.dtype)
@@ -60,7 +60,7 @@ def row_gradients(grad: Tensor, x: Tensor, rows: Rows, geometry: Geometry, norm:
     first, second = pairs_of(normalize(x.to(rows.cos.dtype), norm), geometry)
     # As complex numbers this is grad * conj(x), which is one more turn.
     products = turn(*pairs_of(grad.to(first.dtype), geometry), first, -second)
-    by_group = (product.unflatten(1, (heads, x.shape[1] // heads)).sum(2) for product in products)
+    by_group = (product.reshape(x.shape[0], heads, x.shape[1] // heads, seq, pairs).sum(2) for product in products)
     return Rows(*(product.sum_to_size(batch, heads, seq, pairs) for product in by_group))
 
 

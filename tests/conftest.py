@@ -1,0 +1,38 @@
+import importlib.util
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import torch_rope
+
+HAS_CUDA = torch.cuda.is_available()
+if not HAS_CUDA:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+# HYPOTHESIS_PROFILE=long searches new ground; the default is seeded and quick.
+_shared = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=150, derandomize=True, **_shared)
+settings.register_profile("long", max_examples=10_000, **_shared)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["torch", "numba", "triton"])
+def backend(request):
+    """Forces each backend in turn. Without a GPU, Triton runs in its interpreter."""
+    name = request.param
+    if importlib.util.find_spec(name) is None:
+        pytest.skip(f"{name} is not installed")
+    with torch_rope.use_backend(name):
+        yield name
+
+
+@pytest.fixture
+def device(backend):
+    return "cuda" if HAS_CUDA and backend != "numba" else "cpu"

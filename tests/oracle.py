@@ -1,0 +1,120 @@
+"""Independent answers: the formulas in float64, written with complex numbers and whole score matrices."""
+
+import torch
+
+import torch_rope as tr
+from torch_rope import scaling
+
+STEP = {torch.float16: 2.0**-10, torch.bfloat16: 2.0**-7}
+
+
+def plain_frequencies(rotary_dim, theta=10_000.0):
+    return theta ** (-torch.arange(0, rotary_dim, 2, dtype=torch.float64) / rotary_dim)
+
+
+def rotate_by(x, angles, interleaved=False, start=0, factor=1.0):
+    """`x` is (batch, heads, seq, head_dim), and `angles` broadcasts to (batch, heads, seq, pairs)."""
+    pairs = angles.shape[-1]
+    first = start + torch.arange(pairs) * (2 if interleaved else 1)
+    second = first + (1 if interleaved else pairs)
+    out = x.cpu().double().clone()
+    turned = torch.complex(out[..., first], out[..., second]) * torch.exp(1j * angles) * factor
+    out[..., first], out[..., second] = turned.real, turned.imag
+    return out
+
+
+def rotate(x, positions, frequencies, **options):
+    positions = positions.cpu().double()
+    angles = positions[..., None] * frequencies
+    return rotate_by(x, angles[:, None] if positions.ndim == 2 else angles, **options)
+
+
+def rms_norm(x, norm):
+    x = x.cpu().double()
+    return x / (x.square().mean(-1, keepdim=True) + norm.eps).sqrt() * norm.weight.cpu().double()
+
+
+def assert_exact(actual, expected, steps=0.5):
+    """Within 2e-6 in float32; half types are that, rounded once."""
+    assert actual.shape == expected.shape
+    atol = 1e-13 if actual.dtype is torch.float64 else 2e-6
+    rtol = STEP.get(actual.dtype, 0) * steps
+    torch.testing.assert_close(actual.cpu().double(), expected, atol=atol, rtol=rtol)
+
+
+def pair_scores(encoding, q, k, positions):
+    """Unscaled scores and the bias, (heads, seq, seq), for one unpadded sequence."""
+    distance = (positions[:, None] - positions[None]).double()
+    rope = getattr(encoding, "rope", encoding)
+    if isinstance(rope, tr.RotaryEmbedding):
+        frequencies = rope.frequencies(float(positions.max()) + 1)
+        if isinstance(encoding, tr.Rectified):
+            window = encoding.window
+            folded = window + (distance - window) / (encoding.group or torch.inf)
+            distance = torch.where((distance >= window) & (positions[:, None] >= encoding.start), folded, distance)
+        options = {"interleaved": rope.interleaved, "start": rope.rotary_start, "factor": rope.attention_factor}
+        turned = rotate_by(q[:, :, None].expand(-1, -1, len(positions), -1), distance[..., None] * frequencies, **options)
+        terms = turned * rotate_by(k, 0 * frequencies, **options)[:, None]
+        if isinstance(encoding, tr.XPos):
+            width = q.shape[-1]
+            zeta = (torch.arange(0, width, 2, dtype=torch.float64) + 0.4 * width) / (1.4 * width)
+            terms = terms * zeta.repeat(2) ** (distance.clamp(min=0)[..., None] / encoding.scale_base)
+        return terms.sum(-1), 0
+    if isinstance(encoding, tr.ShawRelative):
+        reach = encoding.max_distance
+        rows = encoding.weight[(-distance).clamp(-reach, reach).long() + reach]
+        return (q[:, :, None] * (k[:, None] + rows)).sum(-1), 0
+    if isinstance(encoding, tr.ALiBi):
+        return q @ k.mT, -encoding.slopes[:, None, None] * distance.abs()
+    if isinstance(encoding, tr.T5Bias):
+        return q @ k.mT, encoding.weight[encoding.buckets(-distance.long())].permute(2, 0, 1)
+    return q @ k.mT, 0
+
+
+def attention(block, x, positions=None):
+    """A float64 `Attention` on one sequence, (seq, dim)."""
+    slots = torch.arange(len(x))
+    positions = slots if positions is None else positions
+    if isinstance(block.encoding, tr.SinusoidalEmbedding | tr.LearnedEmbedding):
+        x = block.encoding(x, positions)
+    q, k, v = (
+        project(x).view(len(x), -1, block.head_dim).transpose(0, 1)
+        for project in (block.q_proj, block.k_proj, block.v_proj)
+    )
+    if block.q_norm is not None:
+        q, k = rms_norm(q, block.q_norm), rms_norm(k, block.k_norm)
+    k, v = (t.repeat_interleave(len(q) // len(t), 0) for t in (k, v))
+    scores, bias = pair_scores(block.encoding, q, k, positions)
+    scores = scores * block.head_dim**-0.5 * getattr(block.encoding, "softmax_scale_factor", 1) + bias
+    gap = slots[:, None] - slots[None]
+    hidden = ((gap < 0) & block.causal) | (gap.abs() >= (block.sliding_window or len(x)))
+    return block.o_proj((scores.masked_fill(hidden, -torch.inf).softmax(-1) @ v).transpose(0, 1).flatten(1))
+
+
+# For attention of width 32 with 4 heads of 8.
+ENCODINGS = {
+    "none": lambda: None,
+    "sinusoidal": lambda: tr.SinusoidalEmbedding(32),
+    "learned": lambda: tr.LearnedEmbedding(512, 32),
+    "rotary": lambda: tr.RotaryEmbedding(8),
+    "yarn": lambda: tr.RotaryEmbedding(8, scaling=scaling.YaRN(4, 8, mscale=1.0, mscale_all_dim=0.5)),
+    "dynamic": lambda: tr.RotaryEmbedding(8, scaling=scaling.DynamicNTK(2, 6)),
+    "longrope": lambda: tr.RotaryEmbedding(8, scaling=scaling.LongRoPE([1, 1, 2, 2], [2, 3, 4, 5], 6, factor=4)),
+    "learnable": lambda: tr.RotaryEmbedding(8, learnable=True),
+    "alibi": lambda: tr.ALiBi(4),
+    "t5": lambda: tr.T5Bias(4, num_buckets=8, max_distance=12),
+    "shaw": lambda: tr.ShawRelative(8, 3),
+    "xpos": lambda: tr.XPos(8, scale_base=16),
+    "rectified": lambda: tr.Rectified(tr.RotaryEmbedding(8), 3),
+    "leaky": lambda: tr.Rectified(tr.RotaryEmbedding(8, scaling=scaling.YaRN(2, 8)), 4, group=3, start=7),
+}
+CAUSAL_ONLY = ("xpos", "rectified", "leaky")
+
+
+def make_block(name, dtype=torch.float64, **options):
+    options = {"causal": True, "num_kv_heads": 2, "qk_norm": True} | options
+    block = tr.Attention(32, 4, encoding=ENCODINGS[name](), **options).to(dtype)
+    for key, parameter in block.named_parameters():
+        if "norm" in key or key == "encoding.weight":
+            torch.nn.init.normal_(parameter, mean=0.5, std=0.5)
+    return block

@@ -1,0 +1,248 @@
+"""The Triton kernel. A program takes a few tokens, works out their angles once, and walks the heads of q and k.
+
+Tiles are (tokens, heads, channels). Strides arrive divided by a compile-time alignment, so that loads are
+vectorised without the compiler specialising on any run-time number.
+"""
+
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: ignore-errors
+# Triton reads annotations as types of its own, so tensors have none.
+
+import math
+
+import triton
+import triton.language as tl
+
+# Two pi in two parts. The first is so short that its multiples are exact.
+_TURN_HEAD = tl.constexpr(round(math.tau * 2**18) / 2**18)
+_TURN_TAIL = tl.constexpr(math.tau - _TURN_HEAD.value + 4 * math.cos(math.pi / 2))
+_TURNS_PER_RADIAN = tl.constexpr(1 / math.tau)
+
+_RUN_TIME_NUMBERS = [
+    f"{tensor}_{dim}"
+    for tensor in ("q", "k", "q_out", "k_out", "q_in", "k_in", "angle")
+    for dim in ("batch", "head", "token")
+]
+
+
+@triton.jit
+def _cos_sin(angle, WIDE: tl.constexpr):
+    """Only the reduction of the float64 angle needs float64, which most GPUs are slow at."""
+    if tl.float64 == WIDE:
+        cos, sin = tl.cos(angle), tl.sin(angle)
+    else:
+        turns = tl.floor(angle * tl.full((), _TURNS_PER_RADIAN, tl.float64) + 0.5)
+        angle -= turns * tl.full((), _TURN_HEAD, tl.float64)
+        angle -= turns * tl.full((), _TURN_TAIL, tl.float64)
+        rounded = angle.to(tl.float32)
+        lost = (angle - rounded.to(tl.float64)).to(tl.float32)
+        cos, sin = tl.cos(rounded), tl.sin(rounded)
+        cos, sin = cos - lost * sin, sin + lost * cos
+    return cos, sin
+
+
+@triton.jit
+def _load_head(
+    head,
+    live,
+    HEAD_DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    START: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+    BLOCK_REST: tl.constexpr,
+    WIDE: tl.constexpr,
+):
+    """The first and second channels of the pairs, and the channels that do not rotate, with zeros elsewhere."""
+    if INTERLEAVED:  # one contiguous tile, split in registers
+        channel = tl.arange(0, 2 * BLOCK_PAIRS)[None, None, :]
+        both = tl.load(head + START + channel, live & (channel < 2 * PAIRS), other=0.0).to(WIDE)
+        first, second = tl.split(tl.reshape(both, (both.shape[0], both.shape[1], BLOCK_PAIRS, 2)))
+    else:
+        pair = tl.arange(0, BLOCK_PAIRS)[None, None, :]
+        first = tl.load(head + START + pair, live & (pair < PAIRS), other=0.0).to(WIDE)
+        second = tl.load(head + (START + PAIRS) + pair, live & (pair < PAIRS), other=0.0).to(WIDE)
+    if HEAD_DIM > 2 * PAIRS:
+        channel, still = _still_channels(HEAD_DIM, PAIRS, START, BLOCK_REST)
+        rest = tl.load(head + channel, live & still, other=0.0).to(WIDE)
+    else:
+        rest = tl.full((1, 1, 1), 0.0, WIDE)
+    return first, second, rest
+
+
+@triton.jit
+def _store_head(
+    head,
+    live,
+    first,
+    second,
+    rest,
+    HEAD_DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    START: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+    BLOCK_REST: tl.constexpr,
+):
+    if INTERLEAVED:
+        channel = tl.arange(0, 2 * BLOCK_PAIRS)[None, None, :]
+        both = tl.reshape(tl.join(first, second), (first.shape[0], first.shape[1], 2 * BLOCK_PAIRS))
+        tl.store(head + START + channel, both, live & (channel < 2 * PAIRS))
+    else:
+        pair = tl.arange(0, BLOCK_PAIRS)[None, None, :]
+        tl.store(head + START + pair, first, live & (pair < PAIRS))
+        tl.store(head + (START + PAIRS) + pair, second, live & (pair < PAIRS))
+    if HEAD_DIM > 2 * PAIRS:
+        channel, still = _still_channels(HEAD_DIM, PAIRS, START, BLOCK_REST)
+        tl.store(head + channel, rest, live & still)
+
+
+@triton.jit
+def _still_channels(HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr, START: tl.constexpr, BLOCK_REST: tl.constexpr):
+    channel = tl.arange(0, BLOCK_REST)[None, None, :]
+    return channel, (channel < HEAD_DIM) & ((channel < START) | (channel >= START + 2 * PAIRS))
+
+
+@triton.jit
+def _head_sum(pairs, rest):
+    return tl.sum(pairs, 2, keep_dims=True) + tl.sum(rest, 2, keep_dims=True)
+
+
+@triton.jit
+def _tile_sum(x):
+    return tl.sum(tl.sum(x, 0, keep_dims=True), 1, keep_dims=True)
+
+
+@triton.jit
+def _rotate_heads(
+    source,
+    source_stride,
+    target,
+    target_stride,
+    norm_input,
+    input_stride,
+    weight,
+    weight_grad,
+    cos,
+    sin,
+    row_stride,
+    live_token,
+    HEADS: tl.constexpr,
+    EPS: tl.constexpr,
+    ROW_HEADS: tl.constexpr,
+    INVERSE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    START: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+    BLOCK_REST: tl.constexpr,
+    WIDE: tl.constexpr,
+):
+    """All heads of q or of k. With several `ROW_HEADS`, `cos` and `sin` are pointers rather than values."""
+    # fmt: off
+    origin = tl.zeros((1, 1, 1), tl.int32)
+    if weight is not None:
+        w1, w2, w3 = _load_head(weight + origin, origin == 0,
+                                HEAD_DIM, PAIRS, START, INTERLEAVED, BLOCK_PAIRS, BLOCK_REST, WIDE)
+    for block in tl.static_range(0, HEADS, BLOCK_HEADS):
+        head = (block + tl.arange(0, BLOCK_HEADS)[None, :, None]).to(tl.int64)
+        live = live_token & (head < HEADS)
+        if ROW_HEADS > 1:
+            row, is_pair = head // (HEADS // ROW_HEADS) * row_stride, tl.arange(0, BLOCK_PAIRS)[None, None, :] < PAIRS
+            c, s = tl.load(cos + row, live & is_pair, other=0.0), tl.load(sin + row, live & is_pair, other=0.0)
+        else:
+            c, s = cos, sin
+        if INVERSE:
+            s = -s
+        x1, x2, x3 = _load_head(source + head * source_stride, live,
+                                HEAD_DIM, PAIRS, START, INTERLEAVED, BLOCK_PAIRS, BLOCK_REST, WIDE)
+        if weight is not None:
+            if INVERSE:
+                u1, u2, u3 = _load_head(norm_input + head * input_stride, live,
+                                        HEAD_DIM, PAIRS, START, INTERLEAVED, BLOCK_PAIRS, BLOCK_REST, WIDE)
+            else:
+                u1, u2, u3 = x1, x2, x3
+            mean_square = _head_sum(u1 * u1 + u2 * u2, u3 * u3) / HEAD_DIM + tl.full((), EPS, WIDE)
+            inverse_rms = tl.where(live, 1.0 / tl.sqrt(mean_square), 0.0)
+            u1, u2, u3 = u1 * inverse_rms, u2 * inverse_rms, u3 * inverse_rms
+            if not INVERSE:
+                x1, x2, x3 = u1 * w1, u2 * w2, u3 * w3
+        x1, x2 = x1 * c - x2 * s, x1 * s + x2 * c
+        if weight_grad is not None:
+            if block == 0:
+                g1, g2, g3 = x1 * u1, x2 * u2, x3 * u3
+            else:
+                g1, g2, g3 = g1 + x1 * u1, g2 + x2 * u2, g3 + x3 * u3
+            x1, x2, x3 = x1 * w1, x2 * w2, x3 * w3
+            along = _head_sum(x1 * u1 + x2 * u2, x3 * u3) / HEAD_DIM
+            x1, x2, x3 = (x1 - u1 * along) * inverse_rms, (x2 - u2 * along) * inverse_rms, (x3 - u3 * along) * inverse_rms
+        _store_head(target + head * target_stride, live, x1, x2, x3,
+                    HEAD_DIM, PAIRS, START, INTERLEAVED, BLOCK_PAIRS, BLOCK_REST)
+    if weight_grad is not None:
+        _store_head(weight_grad + origin, origin == 0, _tile_sum(g1), _tile_sum(g2), _tile_sum(g3),
+                    HEAD_DIM, PAIRS, START, INTERLEAVED, BLOCK_PAIRS, BLOCK_REST)
+    # fmt: on
+
+
+# fmt: off
+@triton.jit(do_not_specialize=["positions", "offset", "tokens", "seq", *_RUN_TIME_NUMBERS])
+def rotate_kernel(
+    q, k, q_out, k_out, q_in, k_in, q_weight, k_weight, weight_grads,
+    cos_rows, sin_rows, frequencies, positions, offset: tl.int64,
+    tokens: tl.int64, seq: tl.int64,
+    q_batch: tl.int64, q_head: tl.int64, q_token: tl.int64,
+    k_batch: tl.int64, k_head: tl.int64, k_token: tl.int64,
+    q_out_batch: tl.int64, q_out_head: tl.int64, q_out_token: tl.int64,
+    k_out_batch: tl.int64, k_out_head: tl.int64, k_out_token: tl.int64,
+    q_in_batch: tl.int64, q_in_head: tl.int64, q_in_token: tl.int64,
+    k_in_batch: tl.int64, k_in_head: tl.int64, k_in_token: tl.int64,
+    angle_batch: tl.int64, angle_head: tl.int64, angle_token: tl.int64,
+    ALIGN: tl.constexpr, ROW_ALIGN: tl.constexpr, Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr,
+    Q_EPS: tl.constexpr, K_EPS: tl.constexpr, AXES: tl.constexpr, FACTOR: tl.constexpr,
+    ROW_HEADS: tl.constexpr, INVERSE: tl.constexpr,
+    HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr, START: tl.constexpr, INTERLEAVED: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_PAIRS: tl.constexpr, BLOCK_REST: tl.constexpr,
+    WIDE: tl.constexpr,
+):
+    program = tl.program_id(0).to(tl.int64)
+    flat = program * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None, None]
+    live, batch, token = flat < tokens, flat // seq, flat % seq
+    pair = tl.arange(0, BLOCK_PAIRS)[None, None, :]
+    at = (batch * angle_batch + token * angle_token) * ROW_ALIGN
+    if frequencies is None:
+        cos, sin = cos_rows + at + pair, sin_rows + at + pair
+        if ROW_HEADS == 1:
+            cos, sin = tl.load(cos, live & (pair < PAIRS), other=0.0), tl.load(sin, live & (pair < PAIRS), other=0.0)
+    else:
+        angle = tl.zeros((BLOCK_TOKENS, 1, BLOCK_PAIRS), tl.float64)
+        for axis in tl.static_range(AXES):
+            position = token
+            if positions is not None:
+                position = tl.load(positions + at + axis * angle_head, live, other=0)
+            rate = tl.load(frequencies + axis * PAIRS + pair, pair < PAIRS, other=0.0)
+            angle += (position + offset).to(tl.float64) * rate
+        cos, sin = _cos_sin(angle, WIDE)
+        cos, sin = cos * tl.full((), FACTOR, WIDE), sin * tl.full((), FACTOR, WIDE)
+
+    q_grad, k_grad = weight_grads, weight_grads
+    if weight_grads is not None:
+        q_grad, k_grad = weight_grads + 2 * program * HEAD_DIM, weight_grads + (2 * program + 1) * HEAD_DIM
+        q_in += (batch * q_in_batch + token * q_in_token) * ALIGN
+        k_in += (batch * k_in_batch + token * k_in_token) * ALIGN
+    if Q_HEADS > 0:
+        _rotate_heads(
+            q + (batch * q_batch + token * q_token) * ALIGN, q_head * ALIGN,
+            q_out + (batch * q_out_batch + token * q_out_token) * ALIGN, q_out_head * ALIGN,
+            q_in, q_in_head * ALIGN, q_weight, q_grad, cos, sin, angle_head * ROW_ALIGN, live, Q_HEADS, Q_EPS,
+            ROW_HEADS, INVERSE, HEAD_DIM, PAIRS, START, INTERLEAVED, BLOCK_HEADS, BLOCK_PAIRS, BLOCK_REST, WIDE,
+        )
+    if K_HEADS > 0:
+        _rotate_heads(
+            k + (batch * k_batch + token * k_token) * ALIGN, k_head * ALIGN,
+            k_out + (batch * k_out_batch + token * k_out_token) * ALIGN, k_out_head * ALIGN,
+            k_in, k_in_head * ALIGN, k_weight, k_grad, cos, sin, angle_head * ROW_ALIGN, live, K_HEADS, K_EPS,
+            ROW_HEADS, INVERSE, HEAD_DIM, PAIRS, START, INTERLEAVED, BLOCK_HEADS, BLOCK_PAIRS, BLOCK_REST, WIDE,
+        )
+# fmt: on
