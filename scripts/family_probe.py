@@ -51,7 +51,9 @@ REPAIRS: dict[str, dict[str, Any]] = {
     "hunyuan_v1_moe": {"head_dim": 128},
     "hunyuan_vl_text": {"head_dim": 128, "rope_parameters": {"mrope_section": [16, 16, 16, 16]}},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 3},
+    "minimax": {"head_dim": 128},
     "ministral": {"head_dim": 128},
+    "mixtral": {"head_dim": 128},
     "moonshine_streaming": {"num_key_value_heads": 8},
     "nemotron": {"num_key_value_heads": 8},
     "qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": 64, "head_dim": 128},
@@ -156,6 +158,9 @@ def watch(model: nn.Module, positions: Tensor) -> dict[int, Seen]:
         module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
     ) -> Any:
         found = Seen(query[0, 0].double(), kwargs.get("scaling"))
+        direction = F.normalize(found.queries)
+        if torch.allclose(direction, direction[:1]):  # scaled by position, but not rotated
+            found.queries[:] = found.queries[0].clone()
         # Some families regroup the rotated channels. The ramp at position 0 gives their first order.
         found.queries[:, found.moving] = found.queries[
             :, found.moving[found.queries[0, found.moving].argsort()]

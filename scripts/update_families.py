@@ -29,15 +29,16 @@ MODEL_FIELDS = (
 
 # Rotary types without a `rope_parameters` field.
 OLDER_ROTARY = ("codegen", "cohere2_moe", "esm", "gptj", "roformer")
-# Types that cannot be run on plain embeddings. They have a row only if one was written for them.
+# Types that do not run on plain embeddings at chosen positions. They have a row only if one was written.
 UNWATCHED = frozenset(
     """
-    mistral_large4_text blt blt_local_decoder blt_local_encoder cohere_asr_v2_encoder deepseek_ocr2_encoder dia_decoder dia_encoder
-    dots3_note_audio_encoder efficientloftr eomt_dinov3 glmasr_encoder idefics lasr_encoder liquid_codec_decoder
-    liquid_codec_encoder llama4_vision_model mimi_decoder mimi_encoder muse_glimmer_assistant neucodec
-    pe_audio_encoder pe_audio_video_encoder pe_video_encoder pocket_tts_audio_tokenizer
-    pocket_tts_audio_tokenizer_decoder pocket_tts_audio_tokenizer_encoder qwen2_5_omni_dit roformer timesfm2_5
-    xcodec2
+    blt blt_local_decoder blt_local_encoder cohere_asr_v2_encoder csm_depth_decoder_model
+    deepseek_ocr2_encoder dia_decoder dia_encoder dots3_note_audio_encoder efficientloftr eomt_dinov3
+    glmasr_encoder idefics lasr_encoder liquid_codec_decoder liquid_codec_encoder llama4_vision_model
+    mimi_decoder mimi_encoder mistral_large4_text muse_glimmer_assistant
+    nemotron3_5_transcribe_word_timestamp neucodec pe_audio_encoder pe_audio_video_encoder pe_video_encoder
+    pocket_tts_audio_tokenizer pocket_tts_audio_tokenizer_decoder pocket_tts_audio_tokenizer_encoder
+    qwen2_5_omni_dit roformer timesfm2_5 xcodec2
     """.split()  # noqa: SIM905
 )
 
@@ -46,7 +47,7 @@ KEYS_BY_KIND = {
     "rotary": (*SIZES, "head_dim", "qk_rope_head_dim", "rotary_dim", "original_max_position_embeddings"),
     "learned": (*SIZES, "pad_token_id", "embedding_size", "input_embedding_size", "max_target_positions"),
     "sinusoidal": ("hidden_size", "max_position_embeddings", "pad_token_id"),
-    "alibi": ("num_attention_heads", "max_position_embeddings"),
+    "alibi": ("num_attention_heads", "max_seq_len"),
     "relative_bias": (
         "num_attention_heads",
         "relative_attention_num_buckets",
@@ -57,7 +58,7 @@ KEYS_BY_KIND = {
 RULE_KEYS = (
     *("block_types", "compress_rope_theta", "max_window_layers", "no_rope_layer_interval"),
     *("position_embedding_type", "prefix_dense_sliding_window_pattern", "sliding_window"),
-    *("sliding_window_pattern", "use_sliding_window", "use_mem_rope", "pad_token_id"),
+    *("sliding_window_pattern", "use_sliding_window", "use_mem_rope", "pad_token_id", "max_source_positions"),
 )
 PERIOD_KEYS = (
     *("full_attention_interval", "global_attn_every_n_layers", "global_every_n_layers"),
@@ -142,14 +143,12 @@ def _read_rope_defaults(model_type: str, row: Row) -> None:
     if rope_entries(parameters) != [parameters]:
         row["rope_by_layer"] = {name: _tidy(entry) for name, entry in sorted(parameters.items())}
         return
-    if parameters["rope_type"] != "default" or "partial_rotary_factor" in parameters:
-        row["rope"] = _tidy(parameters)
     # A file that has a rope dict gets none of the values in the default one.
     bare = {"rope_type": "default"} | {key: parameters[key] for key in parameters.keys() & {"mrope_section"}}
     filled = make_config(model_type, rope_parameters=bare).rope_parameters
     row["defaults"].update({key: filled.get(key) for key in ("rope_theta", "partial_rotary_factor")})
-    if row.get("rope") == _tidy(filled):
-        del row["rope"]
+    if _tidy(parameters) != _tidy(filled):
+        row["rope"] = _tidy(parameters)
 
 
 def _tidy(entry: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -256,8 +255,9 @@ def _mrope(model_type: str, model: torch.nn.Module, layer: int, interleaved: boo
     sections = [module.mrope_section for module in model.modules() if hasattr(module, "mrope_section")]
     if not sections or model_type == "hunyuan_vl_text":
         return {}
-    one_axis_each = torch.cat([torch.zeros(3, 1), torch.eye(3)], 1).long()[:, None]
-    queries = watch(model, one_axis_each)[layer].queries
+    one_axis_each = torch.cat([torch.zeros(3, 1), 2000 * torch.eye(3)], 1).long()[:, None]
+    seen = watch(model, one_axis_each)[layer]
+    queries = seen.queries[:, seen.moving]
     first, second = (queries[1:] != queries[0])[:, [0, 2 if interleaved else 1]].int().argmax(0).tolist()
     pattern = {(0, 0): "chunked", (0, 1): "interleaved", (1, 2): "spatial_first"}[first, second]
     section = next(iter(sections[0].values())) if isinstance(sections[0], dict) else sections[0]

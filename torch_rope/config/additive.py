@@ -6,7 +6,7 @@ from torch_rope.config.draft import Draft
 from torch_rope.config.rotary import head_width
 from torch_rope.config.values import Values
 
-MAX_TABLE_VALUES = 2**30
+MAX_TABLE_VALUES = 2**28
 _MAX_WIDTH = 2**16
 _MAX_HEADS = 4096
 

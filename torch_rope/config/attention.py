@@ -22,7 +22,8 @@ def attention_from_config(source: Source, *, layer: int | str = 0) -> Attention:
     if not options:
         known = ", ".join(name for name, family in family_table().items() if "attention" in family)
         raise ValueError(
-            f"Attention would not reproduce model_type={brief(values.model_type)}, only {known}; {_USE_THE_ENCODING}"
+            f"Attention would not reproduce model_type={brief(values.model_type)}; {_USE_THE_ENCODING}. "
+            f"It reproduces {known}"
         )
     for key in (*options.get("unsupported", ()), "per_layer_config"):
         if values.get(key):
@@ -42,7 +43,8 @@ def attention_from_config(source: Source, *, layer: int | str = 0) -> Attention:
     )
     if dim * heads * head_dim > MAX_PROJECTION_VALUES:
         raise ValueError(
-            f"hidden_size={dim} by {heads} heads of {head_dim} is past the limit of 2**30 weights in a projection"
+            f"hidden_size={dim} by {heads} heads of {head_dim} is past the limit of "
+            "2**30 weights in a projection"
         )
     windowed = options.get("window") and layer_type == SLIDING and has_window(values)
     return Attention(

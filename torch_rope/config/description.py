@@ -1,6 +1,5 @@
 """What a config means, as plain values: one recipe per layer."""
 
-import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -104,6 +103,5 @@ def _plain(recipe: Recipe | None) -> dict[str, Any]:
     settings = dict(recipe.settings)
     scaling = settings.get("scaling")
     if isinstance(scaling, Scaling):
-        values = dataclasses.asdict(scaling) if dataclasses.is_dataclass(scaling) else {}
-        settings["scaling"] = {"rule": type(scaling).__name__, **values}
+        settings["scaling"] = {"rule": type(scaling).__name__, **vars(scaling)}
     return {**vars(recipe), "settings": settings}

@@ -48,10 +48,12 @@ def layer_rope_theta(values: Values, plans: list[LayerPlan]) -> None:
 
 @layer_rule
 def muse(values: Values, plans: list[LayerPlan]) -> None:
-    """Without `layer_rope_theta`, every fourth layer from the end does not rotate."""
-    for distance, plan in enumerate(reversed(plans)):
-        plan.rotates = distance % 4 != 0
-    layer_rope_theta(values, plans)
+    """Here `layer_rope_theta` only says who rotates. By default, every fourth layer from the end does not."""
+    flags = [distance % 4 for distance in reversed(range(len(plans)))]
+    if values.has("layer_rope_theta"):
+        flags = values.by_layer("layer_rope_theta")
+    for plan, flag in zip(plans, flags, strict=True):
+        plan.rotates = bool(flag)
 
 
 @layer_rule
@@ -72,7 +74,7 @@ def rotate_all_without_window(values: Values, plans: list[LayerPlan]) -> None:
 
 @layer_rule
 def cohere2_moe(values: Values, plans: list[LayerPlan]) -> None:
-    """The leading dense layers have a window pattern of their own. If none of them slides, they all rotate."""
+    """The leading dense layers have their own window pattern. If none of them slides, they all rotate."""
     dense = values.integer("first_k_dense_replace", 0, minimum=0)
     dense_period = values.integer("prefix_dense_sliding_window_pattern")
     mlps = values.has("mlp_layer_types") and values.by_layer("mlp_layer_types", str)

@@ -150,5 +150,5 @@ def _rotary_layer(values: Values, plan: LayerPlan, overrides: Mapping[str, Any])
     label = values.family.get("rope_labels", {}).get(plan.type, plan.type)
     values = values.changed(plan.changes)
     rope = gather_rope(values, label) if plan.rotates else None
-    recipe = rope and rotary_recipe(values, rope.changed(plan.rope_changes), overrides)
+    recipe = rotary_recipe(values, rope.changed(plan.rope_changes), overrides) if rope else None
     return Layer(plan.type, label, recipe)

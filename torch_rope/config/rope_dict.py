@@ -9,6 +9,8 @@ from typing import Any
 
 from torch_rope.config.values import Values, brief
 
+_WHICH_LAYERS = "does not say which layers it is for; give rope_parameters one entry per layer type"
+
 
 def gather_rope(values: Values, label: str) -> Values | None:
     """The rope dict of the layers called `label`, with its gaps filled; None if they do not rotate."""
@@ -23,6 +25,8 @@ def gather_rope(values: Values, label: str) -> Values | None:
     if values.has("original_max_position_embeddings"):
         stated["original_max_position_embeddings"] = values.get("original_max_position_embeddings")
     defaults = {"rope_theta": 10_000.0, **values.defaults, **({} if flat else values.family.get("rope", {}))}
+    if values.is_null("rope_theta") or any(Values(rope).is_null("rope_theta") for rope in flat):
+        del defaults["rope_theta"]  # an explicit null is a lost value, not a request for the default
     return Values(stated, {"defaults": defaults})
 
 
@@ -41,8 +45,9 @@ def _layer_rope(
             raise ValueError(
                 f"rope_parameters has no entry for the {brief(label)} layers, only {known}; add one"
             )
-        if values.has("rope_theta") and values.get("rope_theta") != usual[label]["rope_theta"]:
-            raise values.refusal("rope_theta", _WHICH_LAYERS)
+        for key, value in _top_level(values, "rope_theta").items():
+            if value != usual[label].get(key, 1):
+                raise values.refusal(key, _WHICH_LAYERS)
     if flat and "scaled_layers" not in family:
         key = "rope_scaling" if values.mapping("rope_scaling") is flat else "rope_parameters"
         raise values.refusal(key, _WHICH_LAYERS)
@@ -50,10 +55,8 @@ def _layer_rope(
     if label in family.get("scaled_layers", ()):
         stated |= _stated(flat)
     # Families with their own theta keys fill the gaps in a file's entry; the others take it as it is.
-    return Values(stated, {"defaults": usual.get(label) or {} if theta_key or not entry else {}})
-
-
-_WHICH_LAYERS = "does not say which layers it is for; give rope_parameters one entry per layer type"
+    fills_gaps = theta_key or not entry
+    return Values(stated, {"defaults": (fills_gaps and usual.get(label)) or {}})
 
 
 def _is_by_layer(rope: Mapping[str, Any], label: str) -> bool:

@@ -8,12 +8,13 @@ from torch_rope.config.description import Recipe
 from torch_rope.config.draft import Draft
 from torch_rope.config.rope_types import read_scaling, rope_type
 from torch_rope.config.values import Values
+from torch_rope.encodings.base import MAX_HEAD_DIM
 from torch_rope.positions import mrope_axes
 from torch_rope.scaling import LongRoPE, Scaling
 
-MAX_HEAD_DIM = 4096
+_PARTIAL = "partial_rotary_factor"
 _NOT_THE_ENCODINGS = {
-    "llama_4_scaling_beta": "llama_4_scaling_beta scales queries by their position, which is up to the attention",
+    "llama_4_scaling_beta": "llama_4_scaling_beta scales queries by position; the attention must do that",
     "attn_factor": "attn_factor is ignored, as in transformers; the key that it reads is attention_factor",
 }
 
@@ -49,9 +50,6 @@ def rotary_recipe(values: Values, rope: Values, overrides: Mapping[str, Any]) ->
             "frequencies", lambda: tuple(sign * base ** (-2 * pair / width) for pair in range(pairs))
         )
     return draft.finish()
-
-
-_PARTIAL = "partial_rotary_factor"
 
 
 def head_width(values: Values) -> int:
