@@ -1,0 +1,103 @@
+"""One way to build and train a small model, so that runs differ in their encoding and nothing else."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from torch_rope.attention import Transformer
+from torch_rope.cli.terminal import progress
+from torch_rope.encodings import (
+    ALiBi,
+    LearnedEmbedding,
+    PositionEncoding,
+    RotaryEmbedding,
+    ShawRelative,
+    SinusoidalEmbedding,
+    T5Bias,
+    XPos,
+)
+
+UNSCORED = -100  # a target that cross_entropy skips
+Batches = Callable[[torch.Generator], tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class Training:
+    """A model's shape and its schedule. `table_learning_rate` is for token embeddings and encodings."""
+
+    dim: int
+    num_heads: int
+    num_layers: int
+    length: int
+    batch_size: int
+    steps: int
+    learning_rate: float
+    table_learning_rate: float
+    seed: int
+
+    @property
+    def head_dim(self) -> int:
+        return self.dim // self.num_heads
+
+
+def _learned(run: Training) -> LearnedEmbedding:
+    table = LearnedEmbedding(run.length, run.dim)
+    nn.init.normal_(table.weight)  # as large as the token embeddings, which would drown GPT-2's 0.02
+    return table
+
+
+# Shaw's and T5's last entry must occur in training, since it serves every longer distance.
+ENCODINGS: dict[str, Callable[[Training], PositionEncoding | None]] = {
+    "none": lambda run: None,
+    "sinusoidal": lambda run: SinusoidalEmbedding(run.dim),
+    "learned": _learned,
+    "rotary": lambda run: RotaryEmbedding(run.head_dim),
+    "xpos": lambda run: XPos(run.head_dim, scale_base=run.length / 2),
+    "alibi": lambda run: ALiBi(run.num_heads),
+    "t5": lambda run: T5Bias(
+        run.num_heads, num_buckets=run.length // 4, max_distance=run.length // 2, bidirectional=False
+    ),
+    "shaw": lambda run: ShawRelative(run.head_dim, run.length // 4),
+}
+
+
+def new_model(name: str, run: Training, vocab_size: int) -> Transformer:
+    """Every encoding gets the same initial weights. The caller's random state is left alone."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(run.seed + 1)
+        encoding = ENCODINGS[name](run)
+        torch.default_generator.manual_seed(run.seed)
+        return Transformer(vocab_size, run.dim, run.num_heads, run.num_layers, encoding=encoding)
+
+
+def next_token_loss(model: Transformer, inputs: Tensor, targets: Tensor) -> Tensor:
+    device = model.head.weight.device
+    logits = model(inputs.to(device).long())
+    return nn.functional.cross_entropy(logits.flatten(0, 1), targets.to(device).long().flatten())
+
+
+def train(model: Transformer, batches: Batches, run: Training, label: str | None = None) -> None:
+    """Adam with a warm-up and a linear decay. `batches` draws inputs and targets from a seeded generator."""
+    tables, others = _split_parameters(model)
+    groups = [{"params": tables, "lr": run.table_learning_rate}, {"params": others}]
+    optimizer = torch.optim.Adam(groups, run.learning_rate, betas=(0.9, 0.95), fused=True)
+    warmup = max(run.steps // 20, 1)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / warmup, 1 - step / run.steps)
+    )
+    generator = torch.Generator().manual_seed(run.seed)
+    for _ in progress(range(run.steps), label):
+        optimizer.zero_grad()
+        next_token_loss(model, *batches(generator)).backward()
+        optimizer.step()
+        schedule.step()
+    model.eval()
+
+
+def _split_parameters(model: Transformer) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
+    """Tables hold values near 1, and would hardly move at the rate that suits a projection."""
+    owners = (module for module in model.modules() if isinstance(module, nn.Embedding | PositionEncoding))
+    tables = dict.fromkeys(parameter for module in owners for parameter in module.parameters())
+    return list(tables), [parameter for parameter in model.parameters() if parameter not in tables]
