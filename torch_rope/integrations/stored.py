@@ -1,0 +1,101 @@
+"""The record of a change, kept in the model's config so that `save_pretrained` writes it."""
+
+import dataclasses
+from typing import Any
+
+from torch_rope import scaling as rules
+from torch_rope.encodings import PositionEncoding, RotaryEmbedding, SinusoidalEmbedding
+
+KEY = "torch_rope"
+VERSION = 1
+# An unknown rope_type would do too, but some config classes refuse to save one.
+_THETA_PLACEHOLDER = "see the torch_rope entry, and load this model with torch_rope.load_pretrained"
+_SETTINGS = {
+    "rotary": ("head_dim", "theta", "rotary_dim", "interleaved", "rotary_start", "axes"),
+    "sinusoidal": ("dim", "theta", "interleaved", "endpoint", "index_offset", "num_axes"),
+}
+_RULES: dict[str, Any] = {
+    name: rule for name in rules.__all__ if dataclasses.is_dataclass(rule := getattr(rules, name))
+}
+
+
+def read(config: Any) -> dict[str, Any]:
+    """The record without its version; empty for a model that was never changed."""
+    record = getattr(config, KEY, None)
+    if record is None:
+        return {}
+    if not isinstance(record, dict) or record.get("version") != VERSION:
+        version = record.get("version") if isinstance(record, dict) else record
+        raise ValueError(
+            f"the config's {KEY!r} entry has version {version!r}, and this release reads version {VERSION}; "
+            "upgrade torch-rope"
+        )
+    return {key: value for key, value in record.items() if key != "version"}
+
+
+def write(config: Any, record: dict[str, Any]) -> None:
+    if record:
+        setattr(config, KEY, {"version": VERSION, **record})
+    else:
+        vars(config).pop(KEY, None)
+
+
+def needs_our_loader(record: dict[str, Any]) -> bool:
+    return "encoding" in record
+
+
+def hide_theta(config: Any) -> None:
+    """Make other loaders fail on a rotary model that they would compute wrongly."""
+    if "rope_theta" in read(config):
+        config.get_text_config().rope_parameters["rope_theta"] = _THETA_PLACEHOLDER
+
+
+def reveal_theta(config: Any) -> None:
+    if "rope_theta" in (record := read(config)):
+        config.get_text_config().rope_parameters["rope_theta"] = record["rope_theta"]
+
+
+def to_plain(encoding: PositionEncoding) -> dict[str, Any]:
+    """An encoding's constructor arguments, as JSON holds them."""
+    kind = {RotaryEmbedding: "rotary", SinusoidalEmbedding: "sinusoidal"}.get(type(encoding))
+    if kind is None:
+        raise TypeError(
+            f"encoding is a {type(encoding).__name__}, which a saved config cannot describe; "
+            "pass a RotaryEmbedding, a SinusoidalEmbedding or a learned table"
+        )
+    plain = {"kind": kind} | {name: getattr(encoding, name) for name in _SETTINGS[kind]}
+    if isinstance(encoding, RotaryEmbedding):
+        plain["scaling"] = _plain_rule(encoding.scaling)
+        plain["learnable"] = encoding.learned_frequencies is not None
+        if encoding._unscaled != RotaryEmbedding(encoding.rotary_dim, encoding.theta)._unscaled:
+            plain["frequencies"] = encoding._unscaled
+    return _with_lists(plain)
+
+
+def from_plain(plain: Any) -> PositionEncoding:
+    try:
+        settings = dict(plain)
+        kind, rule = settings.pop("kind"), settings.pop("scaling", None)
+        if rule is not None:
+            settings["scaling"] = _RULES[rule["rule"]](**{key: rule[key] for key in rule if key != "rule"})
+        return {"rotary": RotaryEmbedding, "sinusoidal": SinusoidalEmbedding}[kind](**settings)
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"the config's {KEY!r} entry does not describe an encoding: {error!r}") from error
+
+
+def _plain_rule(rule: rules.Scaling | None) -> dict[str, Any] | None:
+    if rule is None:
+        return None
+    if _RULES.get(type(rule).__name__) is not type(rule):
+        raise TypeError(
+            f"scaling={rule!r} is your own code, which a saved config cannot hold; "
+            "build the encoding with frequencies=rope.frequencies() instead"
+        )
+    return {"rule": type(rule).__name__, **dataclasses.asdict(rule)}  # type: ignore[call-overload]
+
+
+def _with_lists(value: Any) -> Any:
+    """So that a record equals itself after a trip through JSON."""
+    if isinstance(value, dict):
+        return {key: _with_lists(each) for key, each in value.items()}
+    return [_with_lists(each) for each in value] if isinstance(value, list | tuple) else value

@@ -1,0 +1,146 @@
+"""`swap` for torch.nn's transformers and attention, with their weights kept."""
+
+import copy
+from typing import Any
+
+from torch import Tensor, nn
+
+from torch_rope.checks import check_int
+from torch_rope.encodings import AbsoluteEncoding, LearnedEmbedding, RotaryEmbedding, SinusoidalEmbedding
+from torch_rope.integrations.choice import Choice, kind_of
+from torch_rope.integrations.editing import override, restore, stock_class
+from torch_rope.integrations.multihead import AddsToInputs, RotatesHeads, add_rows
+from torch_rope.integrations.report import Report
+
+_STACKS = (nn.TransformerEncoder, nn.TransformerDecoder)
+_LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+
+
+class AddsAtEntry:
+    """Goes ahead of a stack or a layer, and adds an absolute encoding to its first argument."""
+
+    position_encoding: AbsoluteEncoding
+    _batch_first: bool
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if args:
+            args = (add_rows(self.position_encoding, args[0], self._batch_first), *args[1:])
+        else:
+            name = "src" if "src" in kwargs else "tgt"
+            kwargs[name] = add_rows(self.position_encoding, kwargs[name], self._batch_first)
+        return super().forward(*args, **kwargs)  # type: ignore[misc]
+
+
+def swap_torch(model: nn.Module, choice: Choice, report: Report) -> None:
+    hosts = _outermost(model)
+    if not hosts:
+        raise ValueError(
+            f"model is a {type(model).__name__} that holds neither a transformers model nor torch.nn "
+            "attention; in attention of your own, call RotaryEmbedding on q and k"
+        )
+    if (
+        choice.kind != "rotary"
+        and len(hosts) > 1
+        and not all(isinstance(each, _STACKS) for each in hosts.values())
+    ):
+        raise ValueError(
+            f"a {choice.kind} encoding is added once, at the input, and {list(hosts)} do not show where "
+            "that is; swap the first of them alone"
+        )
+    for name, host in hosts.items():
+        _swap_host(name, host, choice, report)
+    if report.changed:
+        report.notes.append("if your code adds a position encoding before this module, remove it")
+    if report.changed and any(isinstance(host, nn.MultiheadAttention) for host in hosts.values()):
+        report.notes.append(
+            "each MultiheadAttention outside a transformer layer was taken to be self-attention"
+        )
+
+
+def _outermost(module: nn.Module, name: str = "") -> dict[str, nn.Module]:
+    if isinstance(module, (*_STACKS, *_LAYERS, nn.MultiheadAttention)):
+        return {name: module}
+    children = (_outermost(child, f"{name}.{key}".lstrip(".")) for key, child in module.named_children())
+    return {key: host for found in children for key, host in found.items()}
+
+
+def _swap_host(name: str, host: nn.Module, choice: Choice, report: Report) -> None:
+    attentions = _self_attentions(name, host, report)
+    first = next(iter(attentions.values()))
+    for attention in attentions.values():
+        choice.check_fits(attention.embed_dim, attention.head_dim)
+    previous = getattr(host, "position_encoding", None) or getattr(first, "position_encoding", None)
+    encoding = _encoding(choice, first, previous)
+    if encoding is previous:
+        return
+    report.needs_fine_tuning = True
+    for module in host.modules():
+        _remove_encoding(module)
+    weight = first.out_proj.weight
+    encoding.to(weight.device, weight.dtype if choice.kind == "learned" else None).train(host.training)
+    if choice.kind != "rotary":
+        host.position_encoding, host._batch_first = encoding, first.batch_first  # type: ignore[assignment]
+        override(host, AddsToInputs if host is first else AddsAtEntry)
+        report.changed[name] = f"adds {encoding} to its input"
+        return
+    for key, attention in attentions.items():
+        if stock_class(attention).forward is not nn.MultiheadAttention.forward:
+            raise ValueError(
+                f"{key or 'model'} has a forward of its own; call RotaryEmbedding on q and k there"
+            )
+        if attention.bias_k is not None or attention.add_zero_attn:
+            raise ValueError(
+                f"{key or 'model'} has add_bias_kv or add_zero_attn, whose extra key has no position"
+            )
+        attention.position_encoding = encoding
+        attention.register_forward_pre_hook(_avoid_fused_path)
+        override(attention, RotatesHeads)
+        report.changed[key] = f"rotates queries and keys with {encoding}"
+    if getattr(host, "use_nested_tensor", False):
+        host.use_nested_tensor = False  # type: ignore[assignment]
+
+
+def _self_attentions(name: str, host: nn.Module, report: Report) -> dict[str, nn.MultiheadAttention]:
+    found = {}
+    for key, module in host.named_modules(prefix=name):
+        if isinstance(module, nn.MultiheadAttention):
+            if module is host or key.endswith("self_attn"):
+                found[key] = module
+            else:
+                report.left[key] = "cross-attention: its queries and keys are not in one sequence"
+    if not found:
+        raise ValueError(f"{name or 'model'} has no nn.MultiheadAttention named self_attn in its layers")
+    return found
+
+
+def _encoding(choice: Choice, attention: nn.MultiheadAttention, previous: Any) -> Any:
+    if choice.encoding is not None:
+        return choice.encoding
+    if choice.kind == kind_of(previous) and choice.length in (None, getattr(previous, "max_positions", None)):
+        return previous
+    if choice.kind != "learned":
+        return (
+            RotaryEmbedding(attention.head_dim)
+            if choice.kind == "rotary"
+            else SinusoidalEmbedding(attention.embed_dim)
+        )
+    if choice.length is None:
+        raise ValueError(
+            "length=None, but a torch.nn module has no maximum length; pass length= for a learned table"
+        )
+    if isinstance(previous, LearnedEmbedding):
+        return copy.deepcopy(previous).resize(choice.length, method=choice.resize)
+    return LearnedEmbedding(check_int("length", choice.length), attention.embed_dim)
+
+
+def _remove_encoding(module: nn.Module) -> None:
+    if isinstance(module, AddsAtEntry | AddsToInputs | RotatesHeads):
+        del module.position_encoding
+        hooks = module._forward_pre_hooks
+        for key in [key for key, hook in hooks.items() if hook is _avoid_fused_path]:
+            del hooks[key]
+        restore(module)
+
+
+def _avoid_fused_path(module: nn.Module, args: tuple[Tensor, ...]) -> None:
+    """In eval mode an encoder layer skips its attention's forward, unless one of its modules has a hook."""

@@ -1,0 +1,84 @@
+"""`swap`: give a model another position encoding."""
+
+from typing import Any
+
+from torch import nn
+
+from torch_rope.encodings import PositionEncoding
+from torch_rope.integrations import stored
+from torch_rope.integrations.choice import Choice
+from torch_rope.integrations.editing import all_or_nothing
+from torch_rope.integrations.hf import own_config, pretrained_models, trial_run, whole_model
+from torch_rope.integrations.patching import patch, rotary_modules
+from torch_rope.integrations.report import Report
+from torch_rope.integrations.swap_rotary import swap_rotary
+from torch_rope.integrations.swap_text import FAMILIES, swap_text
+from torch_rope.integrations.swap_torch import swap_torch
+from torch_rope.integrations.swap_vit import swap_vit
+
+
+def swap(
+    model: nn.Module,
+    encoding: str | PositionEncoding,
+    *,
+    length: int | tuple[int, int] | None = None,
+    resize: str = "extend",
+) -> Report:
+    """Change a model's position encoding, in place, and keep its other weights.
+
+    `encoding` is "rotary", "sinusoidal", "learned" or a configured encoding. With "learned", `length` sizes
+    the table: in tokens, or for ViT as (rows, columns) of patches. A text model's table is resized by
+    "extend", which keeps every row where it is, or by "interpolate".
+
+    >>> layer = nn.TransformerEncoderLayer(32, 4)
+    >>> swap(layer, "rotary").needs_fine_tuning
+    True
+    """
+    choice = Choice.checked(encoding, length, resize)
+    report = Report(f"{type(model).__name__} has a {choice.kind} encoding.")
+    if not pretrained_models(model):
+        with all_or_nothing(model):
+            swap_torch(model, choice, report)
+        return report
+    pretrained = whole_model(model)
+    if choice == Choice("rotary") and rotary_modules(pretrained):
+        return patch(model)
+    with all_or_nothing(model):
+        own_config(model)
+        swap_pretrained(pretrained, choice, report)
+        if report.changed:
+            finish(pretrained, report)
+    return report
+
+
+def swap_pretrained(model: Any, choice: Choice, report: Report) -> None:
+    model_type = model.config.model_type
+    if choice.encoding is not None and choice.kind != "learned":
+        stored.to_plain(choice.encoding)  # refuses what could not be saved
+    if model_type in FAMILIES:
+        swap_text(model, choice, report)
+    elif model_type == "vit":
+        swap_vit(model, choice, report)
+    elif not rotary_modules(model):
+        raise ValueError(
+            f"model has model_type={model_type!r}; swap handles {', '.join(FAMILIES)}, vit, "
+            "rotary models and torch.nn attention"
+        )
+    elif choice.kind != "rotary":
+        raise ValueError(f"encoding is {choice.kind}, but a rotary model can only take other rotary settings")
+    else:
+        swap_rotary(model, choice, report)
+
+
+def finish(model: Any, report: Report) -> None:
+    """The last steps of a change to a transformers model."""
+    if model.main_input_name == "input_ids":
+        trial_run(model)
+    # PEFT writes this name into adapters, whose loader would then bring back the old encoding.
+    model.name_or_path = ""
+    loaders = (
+        "only torch_rope.load_pretrained reads"
+        if stored.needs_our_loader(stored.read(model.config))
+        else "stock transformers reads"
+    )
+    report.notes.append(f"{loaders} what save_pretrained writes")

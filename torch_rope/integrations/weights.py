@@ -1,0 +1,45 @@
+"""Convert query and key weights between the two ways of pairing channels."""
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from torch_rope.checks import check_int
+
+
+def convert_pairing(
+    weight: Tensor,
+    head_dim: int,
+    *,
+    to_interleaved: bool,
+    rotary_dim: int | None = None,
+    rotary_start: int = 0,
+    dim: int = 0,
+) -> Tensor:
+    """Reorder the channels of every head, so that the other pairing gives the same attention scores.
+
+    Apply it to all that is laid out by q or k channel: the weights and biases of both projections, and the
+    weights of norms between them and the rotation. `dim` is the axis of those channels, and may hold any
+    number of heads. The result is a new tensor.
+
+    >>> convert_pairing(torch.arange(6), head_dim=6, rotary_dim=4, to_interleaved=True).tolist()
+    [0, 2, 1, 3, 4, 5]
+    """
+    check_int("head_dim", head_dim, minimum=2)
+    check_int("rotary_start", rotary_start, minimum=0, maximum=head_dim - 2)
+    room = head_dim - rotary_start
+    rotary_dim = check_int("rotary_dim", room if rotary_dim is None else rotary_dim, minimum=2, maximum=room)
+    if rotary_dim % 2:
+        raise ValueError(f"rotary_dim={rotary_dim} must be even, since channels rotate in pairs")
+    check_int("dim", dim, minimum=-weight.ndim, maximum=weight.ndim - 1)
+    if weight.shape[dim] % head_dim:
+        raise ValueError(
+            f"weight of shape {tuple(weight.shape)} has {weight.shape[dim]} channels on dim={dim}, which "
+            f"must be whole heads of head_dim={head_dim}; check both arguments"
+        )
+    order = torch.arange(weight.shape[dim], device=weight.device).view(-1, head_dim)
+    rotating = slice(rotary_start, rotary_start + rotary_dim)
+    split, adjacent = "head (half pair)", "head (pair half)"
+    pattern = f"{split} -> {adjacent}" if to_interleaved else f"{adjacent} -> {split}"
+    order[:, rotating] = rearrange(order[:, rotating].clone(), pattern, half=2)
+    return weight.index_select(dim, order.flatten())
