@@ -51,9 +51,17 @@ def pair_scores(encoding, q, k, positions):
         if isinstance(encoding, tr.Rectified):
             window = encoding.window
             folded = window + (distance - window) / (encoding.group or torch.inf)
-            distance = torch.where((distance >= window) & (positions[:, None] >= encoding.start), folded, distance)
-        options = {"interleaved": rope.interleaved, "start": rope.rotary_start, "factor": rope.attention_factor}
-        turned = rotate_by(q[:, :, None].expand(-1, -1, len(positions), -1), distance[..., None] * frequencies, **options)
+            distance = torch.where(
+                (distance >= window) & (positions[:, None] >= encoding.start), folded, distance
+            )
+        options = {
+            "interleaved": rope.interleaved,
+            "start": rope.rotary_start,
+            "factor": rope.attention_factor,
+        }
+        turned = rotate_by(
+            q[:, :, None].expand(-1, -1, len(positions), -1), distance[..., None] * frequencies, **options
+        )
         terms = turned * rotate_by(k, 0 * frequencies, **options)[:, None]
         if isinstance(encoding, tr.XPos):
             width = q.shape[-1]
@@ -99,7 +107,9 @@ ENCODINGS = {
     "rotary": lambda: tr.RotaryEmbedding(8),
     "yarn": lambda: tr.RotaryEmbedding(8, scaling=scaling.YaRN(4, 8, mscale=1.0, mscale_all_dim=0.5)),
     "dynamic": lambda: tr.RotaryEmbedding(8, scaling=scaling.DynamicNTK(2, 6)),
-    "longrope": lambda: tr.RotaryEmbedding(8, scaling=scaling.LongRoPE([1, 1, 2, 2], [2, 3, 4, 5], 6, factor=4)),
+    "longrope": lambda: tr.RotaryEmbedding(
+        8, scaling=scaling.LongRoPE([1, 1, 2, 2], [2, 3, 4, 5], 6, factor=4)
+    ),
     "learnable": lambda: tr.RotaryEmbedding(8, learnable=True),
     "alibi": lambda: tr.ALiBi(4),
     "t5": lambda: tr.T5Bias(4, num_buckets=8, max_distance=12),

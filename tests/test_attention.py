@@ -43,7 +43,9 @@ def test_output_and_gradients_match_the_formula(name, window, blocks):
         actual, expected = block(x), torch.stack([oracle.attention(block, row) for row in x])
         assert_close(actual, expected, **EXACT)
         leaves = [x, *block.parameters()]
-        assert_close(torch.autograd.grad(actual, leaves, grad), torch.autograd.grad(expected, leaves, grad), **EXACT)
+        assert_close(
+            torch.autograd.grad(actual, leaves, grad), torch.autograd.grad(expected, leaves, grad), **EXACT
+        )
         with torch.no_grad():
             assert_close(block(x), expected, **EXACT)
 
@@ -90,7 +92,9 @@ def test_padded_prompts_decode_like_separate_ones(name, window, repeat_mask):
     mask = torch.tensor([[0] * 7 + [1] * 15, [1] * 4 + [0] * 8 + [1] * 10])
     block(x[:, :12], attention_mask=mask[:, :12], cache=cache)
     for stop in range(13, 23):
-        out = block(x[:, stop - 1 : stop], attention_mask=mask[:, :stop] if repeat_mask else None, cache=cache)
+        out = block(
+            x[:, stop - 1 : stop], attention_mask=mask[:, :stop] if repeat_mask else None, cache=cache
+        )
         for row, real in enumerate(mask[:, :stop].bool()):
             assert_close(out[row], oracle.attention(block, x[row, :stop][real])[-1:], **EXACT)
 

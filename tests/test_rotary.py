@@ -42,7 +42,13 @@ def random_norm(width, device, dtype=torch.float32):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_exact_at_every_position_up_to_two_to_the_31(qk, exact, device, dtype, interleaved):
     rope = RotaryEmbedding(128, 1e6, interleaved=interleaved)
-    positions = torch.cat([torch.tensor([[0, 4096, 2**24, 2**31], [1, -7, 2**24 + 1, -(2**31)]]), torch.randint(2**31, (2, 15))], 1)
+    positions = torch.cat(
+        [
+            torch.tensor([[0, 4096, 2**24, 2**31], [1, -7, 2**24 + 1, -(2**31)]]),
+            torch.randint(2**31, (2, 15)),
+        ],
+        1,
+    )
     # In float64 the last bit of a frequency shows at such positions, so both sides use the same ones.
     frequencies = rope.frequencies() if dtype is torch.float64 else plain_frequencies(128, 1e6)
     q, k = qk(dtype, width=128)
@@ -52,7 +58,9 @@ def test_exact_at_every_position_up_to_two_to_the_31(qk, exact, device, dtype, i
 
 
 @both_pairings
-@pytest.mark.parametrize(("width", "rotary_dim", "start"), [(2, 2, 0), (80, 42, 0), (35, 20, 15), (512, 400, 8)])
+@pytest.mark.parametrize(
+    ("width", "rotary_dim", "start"), [(2, 2, 0), (80, 42, 0), (35, 20, 15), (512, 400, 8)]
+)
 def test_awkward_widths_forward_and_backward(qk, exact, interleaved, width, rotary_dim, start):
     rope = RotaryEmbedding(width, rotary_dim=rotary_dim, rotary_start=start, interleaved=interleaved)
     (q, k), grads = qk(seq=5, width=width, grad=True), qk(seq=5, width=width)
@@ -112,7 +120,10 @@ def test_layouts_and_strides(qk, exact, layout, seq_dim, inplace):
 
 def test_long_inputs_use_every_thread_and_piece(exact, backend, device):
     seq = 150 if (backend, device) == ("triton", "cpu") else 2100
-    q, k = torch.randn(3, 4, seq, 128, device=device), torch.randn(3, seq, 1, 128, device=device).transpose(1, 2)
+    q, k = (
+        torch.randn(3, 4, seq, 128, device=device),
+        torch.randn(3, seq, 1, 128, device=device).transpose(1, 2),
+    )
     for positions in (torch.arange(seq), torch.randint(3 * seq, (3, seq))):
         for x, out in zip((q, k), RotaryEmbedding(128)(q, k, positions.to(device)), strict=True):
             exact(out, oracle.rotate(x, positions, plain_frequencies(128)))
@@ -168,7 +179,9 @@ def test_fused_norm_and_its_gradients(qk, exact, device, dtype, interleaved, rot
     for x, norm, out, grad in zip(inputs, norms, outs, grads, strict=True):
         wide = x.detach().cpu().double().requires_grad_()
         frequencies = plain_frequencies(rotary_dim)
-        expected = oracle.rotate(oracle.rms_norm(wide, norm), torch.arange(70), frequencies, interleaved=interleaved)
+        expected = oracle.rotate(
+            oracle.rms_norm(wide, norm), torch.arange(70), frequencies, interleaved=interleaved
+        )
         grad_x, grad_weight = torch.autograd.grad(expected, (wide, norm.weight), grad.cpu().double())
         exact(out, expected)
         exact(x.grad, grad_x)
@@ -183,7 +196,12 @@ def test_one_norm_alone_shared_or_without_weights(qk, device):
         apart = rope((q_norm or nn.Identity())(q * 1e-3), (k_norm or nn.Identity())(k))
         assert_close(fused, apart)
         leaves, grads = (q, k, norm.weight), qk()
-        assert_close(torch.autograd.grad(fused, leaves, grads), torch.autograd.grad(apart, leaves, grads), atol=1e-4, rtol=1e-4)
+        assert_close(
+            torch.autograd.grad(fused, leaves, grads),
+            torch.autograd.grad(apart, leaves, grads),
+            atol=1e-4,
+            rtol=1e-4,
+        )
 
 
 def test_q_and_k_may_differ_in_dtype(qk, exact):
@@ -210,7 +228,9 @@ def test_apply_rotary_and_the_gradients_to_its_rows(qk, exact, device, shape, in
     per_head = angles.repeat_interleave(2, 1) if len(shape) == 4 else angles.unsqueeze(-3)
     expected = oracle.rotate_by(x, per_head)
     exact(out, expected)
-    assert_close(torch.autograd.grad(out, (x, angles), grad), torch.autograd.grad(expected, (x, angles), grad.cpu()))
+    assert_close(
+        torch.autograd.grad(out, (x, angles), grad), torch.autograd.grad(expected, (x, angles), grad.cpu())
+    )
 
 
 def test_rows_made_once_serve_any_layer(qk, exact, device):
@@ -226,7 +246,10 @@ def test_rows_made_once_serve_any_layer(qk, exact, device):
 def test_second_derivatives_and_batched_gradients(device):
     rope = RotaryEmbedding(6, rotary_dim=4, learnable=True).to(device, torch.float64)
     norm = random_norm(6, device, torch.float64)
-    q, k = (torch.randn(1, heads, 2, 6, dtype=torch.float64, device=device, requires_grad=True) for heads in (2, 1))
+    q, k = (
+        torch.randn(1, heads, 2, 6, dtype=torch.float64, device=device, requires_grad=True)
+        for heads in (2, 1)
+    )
 
     def call(q, k, *parameters):
         return rope(q, k, offset=2, q_norm=norm, k_norm=norm)
@@ -239,8 +262,13 @@ def test_second_derivatives_and_batched_gradients(device):
 def test_gradient_to_fractional_positions(qk, device):
     x, grad = qk(torch.float64)[0], qk(torch.float64)[0]
     positions = torch.rand(19, dtype=torch.float64, device=device, requires_grad=True)
-    out, expected = RotaryEmbedding(16).rotate(x, positions), oracle.rotate(x, positions, plain_frequencies(16))
-    assert_close(torch.autograd.grad(out, positions, grad), torch.autograd.grad(expected, positions, grad.cpu()))
+    out, expected = (
+        RotaryEmbedding(16).rotate(x, positions),
+        oracle.rotate(x, positions, plain_frequencies(16)),
+    )
+    assert_close(
+        torch.autograd.grad(out, positions, grad), torch.autograd.grad(expected, positions, grad.cpu())
+    )
 
 
 def test_the_expanded_gradient_of_a_sum(qk, exact):
@@ -249,7 +277,9 @@ def test_the_expanded_gradient_of_a_sum(qk, exact):
     exact(q.grad, oracle.rotate(torch.ones_like(q), -torch.arange(19), plain_frequencies(16)))
 
 
-@pytest.mark.parametrize("delta", [-5, 2.5, torch.tensor([3, -9]), torch.arange(19), torch.arange(38).view(2, 19)])
+@pytest.mark.parametrize(
+    "delta", [-5, 2.5, torch.tensor([3, -9]), torch.arange(19), torch.arange(38).view(2, 19)]
+)
 def test_shifted_keys_equal_freshly_rotated_ones(qk, delta):
     rope, k = RotaryEmbedding(16, scaling=scaling.YaRN(4, 8)), qk()[1]
     per_token = torch.as_tensor(delta).double()
@@ -257,7 +287,9 @@ def test_shifted_keys_equal_freshly_rotated_ones(qk, delta):
     assert_close(rope.shift(rope.rotate(k, offset=100), delta), rope.rotate(k, moved))
 
 
-@pytest.mark.parametrize("positions", [torch.arange(114).view(3, 2, 19) ** 2, torch.linspace(0, 9, 57).view(3, 1, 19)])
+@pytest.mark.parametrize(
+    "positions", [torch.arange(114).view(3, 2, 19) ** 2, torch.linspace(0, 9, 57).view(3, 1, 19)]
+)
 def test_each_pair_follows_its_axis(qk, exact, positions):
     axes = tr.positions.mrope_axes((4, 2, 2), "interleaved")
     rope, q = RotaryEmbedding(16, axes=axes), qk()[0]

@@ -58,7 +58,13 @@ VARIANTS = {
     "partial, float32": {"rotary_dim": 48, "width": 80, "rotary_start": 16, "dtype": torch.float32},
     "given rows, 512 wide": {"rows": True, "width": 512},
     "norm": {"norm": True},
-    "norm, adjacent, partial, axes": {"norm": True, "interleaved": True, "rotary_dim": 64, "axes": [0, 1] * 16, "ids": True},
+    "norm, adjacent, partial, axes": {
+        "norm": True,
+        "interleaved": True,
+        "rotary_dim": 64,
+        "axes": [0, 1] * 16,
+        "ids": True,
+    },
     "by head, float64": {"frequencies": torch.ones(8, 64), "dtype": torch.float64},
 }
 

@@ -120,7 +120,11 @@ class Rows(NamedTuple):
     sin: Tensor
 
     def tensors(self) -> tuple[Tensor, ...]:
-        return self
+        return self.cos, self.sin
+
+    def kind(self) -> tuple[Any, ...]:
+        """What a kernel's plan depends on, apart from the tensors."""
+        return ()
 
     def signature(self) -> tuple[Any, ...]:
         cos, sin = self
@@ -181,18 +185,15 @@ class Phases(NamedTuple):
     def tensors(self) -> tuple[Tensor, ...]:
         return () if self.positions is None else (self.positions,)
 
+    def kind(self) -> tuple[Any, ...]:
+        """What a kernel's plan depends on, apart from the tensors."""
+        return self.spectrum.shape, self.spectrum.factor, self.positions is None
+
     def signature(self) -> tuple[Any, ...]:
-        spectrum, positions, _ = self
+        positions = self.positions
         if positions is None:
-            return spectrum.shape, spectrum.factor
-        return (
-            spectrum.shape,
-            spectrum.factor,
-            positions.shape,
-            positions.stride(),
-            positions.dtype,
-            positions.device,
-        )
+            return self.kind()
+        return *self.kind(), positions.shape, positions.stride(), positions.dtype, positions.device
 
     def check(self, batch: int, heads: list[int], seq: int, pairs: int) -> None:
         if self.positions is not None:
@@ -202,18 +203,19 @@ class Phases(NamedTuple):
         """In the form that kernels read; `self` if it already is."""
         if self.positions is None:
             return self
-        positions = widen(self.positions.to(x.device))
+        positions = self.positions.to(x.device)
+        positions = positions if positions.itemsize >= 4 and positions.is_signed() else widen(positions)
         return self if positions is self.positions else Phases(self.spectrum, positions, self.offset)
 
     def rows(self, x: Tensor, seq: int) -> Rows:
         """Broadcastable to (batch, heads, seq, pairs), in the dtype that `x` is computed in."""
-        spectrum, positions, offset = self.prepare(x)
+        spectrum, positions, offset = self
         dtype = compute_dtype(x.dtype)
         if positions is None:
             if is_eager() and (table := spectrum.table(offset, seq, x.device, dtype)) is not None:
                 return Rows(*table[offset : offset + seq].chunk(2, -1))
             return spectrum.cos_sin(torch.arange(offset, offset + seq, device=x.device)[None], dtype)
-        return spectrum.cos_sin(by_axis(positions + offset).unsqueeze(2), dtype)
+        return spectrum.cos_sin(by_axis(widen(positions.to(x.device)) + offset).unsqueeze(2), dtype)
 
 
 Angles = Phases | Rows

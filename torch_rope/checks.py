@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def check_int(name: str, value: object, minimum: int = 1, maximum: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
         raise TypeError(f"{name}={value!r} must be an int")
     number = int(value)
     if number < minimum:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _has_storage, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_exporting
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -22,10 +22,15 @@ def is_eager() -> bool:
     return not (is_compiling() or is_transformed() or _len_torch_dispatch_stack() or _is_tracing())
 
 
+def may_call_operators() -> bool:
+    """Under torch.compile alone: an exported graph has to run without this package."""
+    return is_compiling() and not is_exporting() and not is_transformed()
+
+
 def are_plain(tensors: tuple[Tensor, ...]) -> bool:
     """The values of each tensor are just what its memory holds."""
     for x in tensors:  # noqa: SIM110 (a generator is slower, and this runs for every token)
-        if type(x) not in PLAIN_TYPES or not _has_storage(x) or x.is_neg():
+        if type(x) not in PLAIN_TYPES or not _has_storage(x) or x.is_neg() or x._is_zerotensor():
             return False
     return True
 

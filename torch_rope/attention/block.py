@@ -1,5 +1,6 @@
 """The attention block."""
 
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch_rope.attention.core import attend
 from torch_rope.attention.tokens import Tokens, encode_with_lengths, locate
 from torch_rope.checks import check_int, check_number
 from torch_rope.encodings import PositionEncoding
+from torch_rope.tracing import is_eager
 
 _NO_ENCODING = PositionEncoding()
 
@@ -51,12 +53,9 @@ class SelfAttention(nn.Module):
         """
         encoding = self.encoding or _NO_ENCODING
         tokens = locate(x, self.dim, positions, attention_mask, cu_seqlens, cache, encoding.num_axes)
-        if cache is not None:
-            cache.claim(self)
-        heads = self._attend(
-            encoding.encode_input(tokens.x, tokens.positions, tokens.offset), tokens, encoding
-        )
-        out: Tensor = self.o_proj(heads.transpose(1, 2).flatten(2))
+        with cache.used_by(self) if cache is not None and is_eager() else nullcontext():
+            encoded = encoding.encode_input(tokens.x, tokens.positions, tokens.offset)
+            out: Tensor = self.o_proj(self._attend(encoded, tokens, encoding).transpose(1, 2).flatten(2))
         return out if cu_seqlens is None else out.view(x.shape)
 
     def _attend(self, x: Tensor, tokens: Tokens, encoding: PositionEncoding) -> Tensor:

@@ -1,6 +1,8 @@
 """The key and value cache for decoding."""
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -55,14 +57,19 @@ class KVCache:
         for layer in self._layers.values():
             layer.select(rows)
 
-    def claim(self, block: nn.Module) -> None:
-        """Two blocks on one cache would silently read each other's keys."""
-        if not is_eager():
-            return
-        if self._owner is None or self.seen == 0:
-            self._owner = weakref.ref(block)
-        elif self._owner() is not block:
+    @contextmanager
+    def used_by(self, block: nn.Module) -> Iterator[None]:
+        """Around one call. If it fails, the cache stays as it was."""
+        if self.seen and self._owner is not None and self._owner() is not block:
+            # Two blocks on one cache would silently read each other's keys.
             raise ValueError("this cache belongs to another attention block; give block i cache.layer(i)")
+        before = self.__dict__.copy()  # enough, since held tokens are never overwritten
+        self._owner = weakref.ref(block)
+        try:
+            yield
+        except BaseException:
+            self.__dict__.update(before)
+            raise
 
     def held(self) -> list[Tensor]:
         """Views of what is remembered, in the order given to `append`."""
@@ -100,6 +107,14 @@ class KVCache:
             if is_eager() and self._buffers[0].shape[2] > _with_headroom(keep + 1):
                 self._move(new, keep if recorded else _with_headroom(keep))
         return everything
+
+    def promote_last(self, new: Tensor) -> Tensor:
+        """Give `new` and the last of the held tensors one dtype, as when fractional positions follow whole ones."""
+        if not self._buffers or self._buffers[-1].dtype is new.dtype:
+            return new
+        dtype = torch.promote_types(self._buffers[-1].dtype, new.dtype)
+        self._buffers = [*self._buffers[:-1], self._buffers[-1].to(dtype)]
+        return new.to(dtype)
 
     def replace(self, state: list[Tensor], count: int) -> None:
         """For a block that sums `count` more tokens into a state of fixed size."""

@@ -12,7 +12,7 @@ from torch_rope.attention.rectified import attend_rectified
 from torch_rope.attention.sdpa import sdpa
 from torch_rope.attention.visibility import Visibility
 from torch_rope.encodings import PositionEncoding, Rectified
-from torch_rope.tracing import can_wait_for
+from torch_rope.tracing import can_wait_for, may_call_operators
 
 _BLOCK = {"cpu": 256}  # queries at a time; a GPU prefers fewer, larger launches
 _DEFAULT_BLOCK = 1024
@@ -35,6 +35,12 @@ def attend(
     scorer = encoding if encoding is not None and encoding.acts_on_scores else None
     if q.numel() == 0:
         return sdpa(q, k, v, None, scale, dropout)
+    sparse = seen.window is not None or seen.documents is not None
+    if sparse and scorer is None and not dropout and may_call_operators() and q.shape[2] != 1:
+        from torch_rope.attention.operator import attend_opaquely
+
+        out: Tensor = attend_opaquely(q, k, v, seen.causal, seen.window, seen.real, seen.documents, scale)
+        return out.transpose(1, 2)
     if seen.documents is None or not can_wait_for(seen.documents):
         return _attend_span(q, k, v, seen, scorer, scale, dropout)
     spans = _group_documents(seen.documents[0], _block_size(q) // 2)

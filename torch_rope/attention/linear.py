@@ -1,5 +1,8 @@
 """Linear attention with rotary positions (Su et al. 2021, section 3.3)."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -10,6 +13,7 @@ from torch_rope.attention.tokens import Tokens
 from torch_rope.encodings import PositionEncoding
 
 _CHUNK = 64
+_Weigh = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class LinearAttention(SelfAttention):
@@ -42,10 +46,6 @@ class LinearAttention(SelfAttention):
         self.o_proj = nn.Linear(num_heads * head_dim, dim, bias=False)
 
     def _attend(self, x: Tensor, tokens: Tokens, encoding: PositionEncoding) -> Tensor:
-        if tokens.documents is not None:
-            raise ValueError(
-                "LinearAttention does not take cu_seqlens; pad the documents and pass attention_mask"
-            )
         q, k, v = (
             split_heads(project(x), self.head_dim) for project in (self.q_proj, self.k_proj, self.v_proj)
         )
@@ -60,13 +60,23 @@ class LinearAttention(SelfAttention):
             if cache is not None:
                 cache.check_like([state])
                 state = (cache.held() or [state])[0]
-            weigh = _weigh_earlier if self.causal and seq != 1 else _weigh_all
+            weigh: _Weigh = _weigh_earlier if self.causal and seq != 1 else _weigh_all
+            if tokens.documents is not None and seq:
+                weigh = partial(_weigh_documents, weigh, tokens.documents)
             numerator, outer_sum = weigh(turned_q, turned_k, v, state[..., :-1])
             denominator, key_sum = weigh(q, k, torch.ones_like(v[..., :1]), state[..., -1:])
             if cache is not None:
                 cache.replace([torch.cat((outer_sum, key_sum), -1)], seq)
                 cache.real = tokens.real
             return (numerator / denominator.where(denominator > 0, 1.0)).to(dtype)
+
+
+def _weigh_documents(
+    weigh: _Weigh, documents: Tensor, q: Tensor, k: Tensor, v: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    sizes = torch.unique_consecutive(documents, return_counts=True)[1].tolist()
+    pieces = zip(q.split(sizes, 2), k.split(sizes, 2), v.split(sizes, 2), strict=True)
+    return torch.cat([weigh(*piece, state)[0] for piece in pieces], 2), state
 
 
 def _weigh_all(q: Tensor, k: Tensor, v: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:

@@ -45,7 +45,8 @@ class Tokens:
         real = self.real
         if self.cache is not None:
             if positions is not None:
-                new = [*new, positions.transpose(0, 1).expand(batch, encoding.num_axes, seq)[..., None]]
+                by_row = positions.transpose(0, 1).expand(batch, encoding.num_axes, seq)
+                new = [*new, self.cache.promote_last(by_row[..., None])]
             recorded = torch.is_grad_enabled() and any(
                 x.requires_grad for x in (q, *new, *encoding.parameters())
             )

@@ -18,7 +18,7 @@ from torch_rope.angles import (
     geometric_frequencies,
 )
 from torch_rope.checks import check_int, check_number, describe
-from torch_rope.position_inputs import by_axis, check_position_values
+from torch_rope.position_inputs import by_axis, check_position_values, resolve_positions
 from torch_rope.scaling import LengthDependent, Scaling
 from torch_rope.tracing import is_eager, is_readable, untraced
 
@@ -61,6 +61,7 @@ class Frequencies:
         self, unscaled: list[Any], theta: float, scaling: Scaling | None, axes: tuple[int, ...] | None
     ) -> None:
         self._theta, self._scaling = theta, scaling
+        self._rule = scaling if isinstance(scaling, LengthDependent) else None
         self.factor = check_number("attention_factor", scaling.table_factor()) if scaling else 1.0
         with untraced():
             values = torch.tensor(unscaled, dtype=torch.float64, device=_CPU)
@@ -79,8 +80,13 @@ class Frequencies:
                 raise ValueError(
                     f"{scaling!r} gave {describe(scaled)}; expected finite float64 values, one per pair"
                 )
-            self.spectrum = None if self._per_head else Spectrum(self._by_axis(scaled), self.factor)
-            self._unit = None if self._per_head else Spectrum(self._by_axis(scaled), tabled=False)
+            self.spectrum = None if self._per_head else self.fixed(scaled, self.factor, tabled=True)
+            self.unit = None if self._per_head else self.fixed(scaled, 1.0, tabled=False)
+
+    def fixed(self, values: Tensor, factor: float, tabled: bool) -> Spectrum:
+        """From one frequency per pair."""
+        spread = values[None] if self._axis_of_pair is None else values * self._axis_of_pair.frequencies(_CPU)
+        return Spectrum(spread, factor, tabled=tabled)
 
     def unscaled(self) -> Tensor:
         return self._unscaled.frequencies(_CPU)
@@ -98,50 +104,47 @@ class Frequencies:
             values = learned.to(float64_device(device)).double()
         if self._scaling is None:
             return values
-        if length is None or not isinstance(self._scaling, LengthDependent):
+        if length is None or self._rule is None:
             return self._scaling.scale(values.clone(), self._theta)
         length = (
             length.to(values.device).double() if isinstance(length, Tensor) else values.new_ones(1) * length
         )
-        return self._scaling.scale_at(values.clone(), self._theta, length)
-
-    def spectrum_at(self, length: Length, device: torch.device) -> Spectrum | None:
-        """The fixed frequencies for `length`, if one set serves the call and can be found without waiting."""
-        rule = self._scaling
-        if self._per_head or not isinstance(rule, LengthDependent):
-            return self.spectrum
-        if not is_eager() or (isinstance(length, Tensor) and not (is_readable(length) and length.numel())):
-            return None
-        ends = (
-            [end.item() for end in length.aminmax()]
-            if isinstance(length, Tensor) and length.ndim
-            else [float(length)]
-        )
-        regime = rule.representative(ends[0])
-        if regime != rule.representative(ends[-1]):
-            return None
-        if regime == rule.representative(rule.original_length):
-            return self.spectrum
-        # A CUDA graph could outlive a spectrum that the cache drops.
-        return _spectrum_past_threshold(self, regime) if device.type == "cpu" else None
+        return self._rule.scale_at(values.clone(), self._theta, length)
 
     def angles(
         self,
-        positions: Tensor,
+        x: Tensor,
+        batch: int,
+        seq: int,
+        positions: Tensor | None,
+        offset: int,
         length: Length | None,
         learned: Tensor | None,
-        dtype: torch.dtype,
-        unit: bool = False,
+        unit: bool,
     ) -> Angles:
-        """For checked positions. `unit` leaves the attention factor out."""
-        spectrum = self._unit if unit else self.spectrum
-        if isinstance(self._scaling, LengthDependent):
-            length = longest(positions) if length is None else _checked(length, positions)
-            found = self.spectrum_at(length, positions.device)
-            spectrum = spectrum if found is self.spectrum else None if unit else found
-        if spectrum is None or learned is not None or positions.requires_grad:
-            return self.rows(by_axis(positions), length, learned, compute_dtype(dtype), unit)
-        return Phases(spectrum, positions, 0)
+        """Phases where one set of fixed frequencies serves the call, and rows otherwise."""
+        if learned is None and not self._per_head and (positions is None or not positions.requires_grad):
+            spectrum = self._spectrum_for(positions, offset, seq, length, unit, x.is_cpu)
+            if spectrum is not None:
+                return Phases(spectrum, positions, offset)
+        positions = by_axis(resolve_positions(positions, offset, batch, seq, x.device, self.num_axes))
+        if length is None and self._rule is not None:
+            length = positions.detach().amax((0, 2)) + 1 if seq else 1
+        return self.rows(positions, length, learned, compute_dtype(x.dtype), unit)
+
+    def _spectrum_for(
+        self, positions: Tensor | None, offset: int, seq: int, length: Length | None, unit: bool, on_cpu: bool
+    ) -> Spectrum | None:
+        rule, usual = self._rule, self.unit if unit else self.spectrum
+        if rule is None:
+            return usual
+        lengths = _known_lengths(positions, offset, seq, length)
+        if not lengths or (regime := rule.representative(min(lengths))) != rule.representative(max(lengths)):
+            return None
+        if regime == rule.representative(rule.original_length):
+            return usual
+        # A CUDA graph could outlive a spectrum that the cache drops.
+        return _spectrum_at(self, regime, unit) if on_cpu else None
 
     def rows(
         self,
@@ -153,12 +156,11 @@ class Frequencies:
     ) -> Rows:
         """cos and sin as (batch, seq, pairs), or (batch, heads, seq, pairs), for (axes, batch, seq) positions."""
         factor = 1.0 if unit else self.factor
-        if self.spectrum is not None and learned is None and not isinstance(self._scaling, LengthDependent):
+        if self.spectrum is not None and learned is None and self._rule is None:
             return exact_cos_sin(
                 positions[..., None], self.spectrum.frequencies(positions.device), factor, dtype
             )
         if isinstance(length, Tensor):
-            length = _checked(length, positions)
             length = length.reshape(*length.shape, *[1] * (5 - length.ndim))
         values = self.scaled(positions.device, length, learned)
         values = values[(None,) * (5 - values.ndim)]  # (batch, seq, axes, heads, pairs)
@@ -188,27 +190,39 @@ class Frequencies:
             "checkpoint's settings or with frequencies=, or delete the key to change them on purpose"
         )
 
-    def _by_axis(self, values: Tensor) -> Tensor:
-        return values[None] if self._axis_of_pair is None else values * self._axis_of_pair.frequencies(_CPU)
-
 
 @lru_cache(maxsize=256)
-def _spectrum_past_threshold(source: Frequencies, length: float) -> Spectrum:
-    return Spectrum(source._by_axis(source.scaled(_CPU, length, None)), source.factor, tabled=False)
+def _spectrum_at(source: Frequencies, length: float, unit: bool) -> Spectrum:
+    return source.fixed(source.scaled(_CPU, length, None), 1.0 if unit else source.factor, tabled=False)
 
 
-def longest(positions: Tensor) -> Tensor:
-    """Each row's largest position + 1."""
-    positions = by_axis(positions.detach())
-    return positions.amax((0, 2)) + 1 if positions.shape[-1] else positions.new_ones(positions.shape[1])
+def _known_lengths(positions: Tensor | None, offset: int, seq: int, length: Length | None) -> list[float]:
+    """The lengths of a call, or none if looking at them would wait for a device or specialise a graph."""
+    if not is_eager() or seq == 0:
+        return []
+    if isinstance(length, Tensor):
+        return [end.item() for end in length.aminmax()] if length.numel() and is_readable(length) else []
+    if length is not None or positions is None:
+        return [offset + seq if length is None else length]
+    if not is_readable(positions):
+        return []
+    if positions.ndim == 3:
+        positions = positions.amax(0)
+    ends = (positions if seq == 1 else positions.amax(-1, keepdim=True)).tolist()
+    return [end + offset + 1 for (end,) in (ends if positions.ndim == 2 else [ends])]
 
 
-def _checked(length: Length, positions: Tensor) -> Length:
+def check_length(length: Length, batch: int | None, seq: int) -> None:
+    """No `batch` means that the lengths decide it."""
     if not isinstance(length, Tensor):
-        return check_number("length", length) if is_eager() else length
+        if is_eager():
+            check_number("length", length)
+        return
     check_position_values("length", length)
-    if length.ndim > 2 or (length.ndim == 2 and length.shape[1] not in (1, positions.shape[-1])):
+    wanted = (batch, seq)
+    if length.ndim > 2 or any(
+        want is not None and size not in (1, want) for size, want in zip(length.shape, wanted, strict=False)
+    ):
         raise ValueError(
-            f"length has shape {tuple(length.shape)}; expected a number, (batch,) or (batch, seq)"
+            f"length has shape {tuple(length.shape)}; expected a number, (batch,) or (batch, seq) = {wanted}"
         )
-    return length

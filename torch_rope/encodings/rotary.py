@@ -2,27 +2,28 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from torch_rope import kernels
-from torch_rope.angles import Angles, Phases, Rows, compute_dtype, geometric_frequencies
+from torch_rope.angles import Angles, Phases, Rows, compute_dtype, float64_device, geometric_frequencies
 from torch_rope.checks import check_int, check_number, describe
 from torch_rope.encodings.base import MAX_HEAD_DIM, PositionEncoding, check_fits
-from torch_rope.encodings.frequencies import Frequencies, Length, check_frequencies
+from torch_rope.encodings.frequencies import Frequencies, Length, check_frequencies, check_length
 from torch_rope.kernels import Geometry, Norm, batch_and_seq
 from torch_rope.position_inputs import (
     MAX_OFFSET,
     Offset,
     by_axis,
     check_position_values,
+    check_positions,
     resolve_positions,
     widen,
 )
 from torch_rope.scaling import LengthDependent, Scaling
-from torch_rope.tracing import distributed_like
+from torch_rope.tracing import distributed_like, is_eager
 
 
 class RotaryEmbedding(PositionEncoding):
@@ -176,11 +177,8 @@ class RotaryEmbedding(PositionEncoding):
     ) -> Tensor:
         """Move keys that are already rotated by `delta` positions: a number, or one per row or token."""
         self._require_length("shift", length)
-        batch, seq = batch_and_seq(k, seq_dim, "k")
-        positions = resolve_positions(
-            _per_token(delta, batch, seq, k.device), 0, batch, seq, k.device, self.num_axes
-        )
-        angles = self._source.angles(positions, length, self.learned_frequencies, k.dtype, unit=True)
+        positions = _per_token(delta, *batch_and_seq(k, seq_dim, "k"), k.device)
+        angles = self._angles(k, positions, 0, seq_dim, length, unit=True)
         return kernels.rotate(k, None, angles, self._geometry, seq_dim, inplace)[0]
 
     def cos_sin(
@@ -197,7 +195,10 @@ class RotaryEmbedding(PositionEncoding):
                 f"positions has shape {tuple(positions.shape)}; expected (seq,), (batch, seq) "
                 f"or (axes, batch, seq) with {self.num_axes} axes"
             )
-        cos, sin = self._source.rows(by_axis(widen(positions)), length, self.learned_frequencies, dtype)
+        spread = by_axis(widen(positions))
+        if length is not None:
+            check_length(length, spread.shape[1] if positions.ndim > 1 else None, spread.shape[2])
+        cos, sin = self._source.rows(spread, length, self.learned_frequencies, dtype)
         if cos.ndim == 3 and positions.ndim < 2 and cos.shape[0] == 1:
             return cos.view(*positions.shape, cos.shape[-1]), sin.view(*positions.shape, sin.shape[-1])
         return cos, sin
@@ -207,19 +208,27 @@ class RotaryEmbedding(PositionEncoding):
         return self._source.scaled(torch.device("cpu"), length, self.learned_frequencies).clone()
 
     def _angles(
-        self, x: Tensor, positions: Tensor | None, offset: Offset, seq_dim: int, length: Length | None
+        self,
+        x: Tensor,
+        positions: Tensor | None,
+        offset: Offset,
+        seq_dim: int,
+        length: Length | None,
+        unit: bool = False,
     ) -> Angles:
+        """`unit` leaves the attention factor out."""
         simple = type(offset) is int and -MAX_OFFSET <= offset <= MAX_OFFSET
         if simple and self._spectrum is not None and not getattr(positions, "requires_grad", False):
-            return Phases(self._spectrum, positions, offset)  # type: ignore[arg-type]
+            return Phases(self._source.unit if unit else self._spectrum, positions, offset)  # type: ignore[arg-type]
         batch, seq = batch_and_seq(x, seq_dim)
+        if not simple:
+            positions, offset = resolve_positions(positions, offset, batch, seq, x.device, self.num_axes), 0
+        elif positions is not None:
+            check_positions(positions, batch, seq, self.num_axes)
+        if length is not None:
+            check_length(length, batch, seq)
         learned = self._parameters["learned_frequencies"]
-        if simple and positions is None and learned is None:
-            spectrum = self._source.spectrum_at(offset + seq if length is None else length, x.device)  # type: ignore[operator]
-            if spectrum is not None:
-                return Phases(spectrum, None, offset)  # type: ignore[arg-type]
-        positions = resolve_positions(positions, offset, batch, seq, x.device, self.num_axes)
-        return self._source.angles(positions, length, learned, x.dtype)
+        return self._source.angles(x, batch, seq, positions, cast(int, offset), length, learned, unit)
 
     def _require_length(self, method: str, length: Length | None) -> None:
         if self.reads_length and length is None:
@@ -333,11 +342,11 @@ def _norm(name: str, module: nn.RMSNorm | None, x: Tensor) -> Norm | None:
 
 
 def _per_token(delta: float | Tensor, batch: int, seq: int, device: torch.device) -> Tensor:
+    if isinstance(delta, float):
+        return torch.full((seq,), delta, dtype=torch.float64, device=float64_device(device))
     if not isinstance(delta, Tensor):
-        whole = not isinstance(delta, float)
-        delta = torch.full(
-            (), delta, dtype=torch.long if whole else torch.float64, device=device if whole else "cpu"
-        )
+        whole = check_int("delta", delta, -MAX_OFFSET, MAX_OFFSET) if is_eager() else delta
+        return torch.full((seq,), whole, device=device)
     check_position_values("delta", delta)
     if delta.ndim == 1 and delta.shape[0] == batch:
         if batch == seq > 1:

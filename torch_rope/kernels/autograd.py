@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 
 from torch_rope.angles import Angles, Phases, Rows, compute_dtype
 from torch_rope.kernels import reference
@@ -12,19 +12,12 @@ from torch_rope.kernels.backends import kernel_for
 from torch_rope.kernels.call import Fused, Norm, Norms, Rotation, check_call, heads_first, restore_layout
 from torch_rope.kernels.launch import run
 from torch_rope.kernels.operator import run_traced
-from torch_rope.tracing import PLAIN_TYPES, are_plain, is_eager, is_transformed
+from torch_rope.tracing import PLAIN_TYPES, are_plain, is_eager, may_call_operators
 
 Pair = tuple[Tensor, Any]  # q, and k or None
 
 
-def route(
-    q: Tensor,
-    k: Tensor | None,
-    angles: Angles,
-    rotation: Rotation,
-    norms: Norms | None,
-    k_out: Tensor | None = None,
-) -> Pair:
+def route(q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, norms: Norms | None) -> Pair:
     """Use a backend where the tensors allow it, and the definition where they do not."""
     tensors = tensors_of(q, k, angles, norms)
     eager = is_eager() and are_plain(tensors)
@@ -36,23 +29,17 @@ def route(
         check_call(q, k, angles, rotation, norms)
         q_norms, k_norms = (None if norm is None else (norm, norm) for norm in norms or (None, None))
         return route(q, None, angles, rotation, q_norms)[0], route(k, None, angles, rotation, k_norms)[0]
-    fused = None if norms is None else fuse(norms)
     if needs_grad(tensors):
-        return _record(q, k, angles, rotation, fused)
-    if not eager:
-        return run_traced(q, k, angles, rotation, fused)[:2]
-    q_out = torch.empty_like(q)
-    if k is not None and (
-        k_out is None or (k_out.shape, k_out.dtype, k_out.device) != (k.shape, k.dtype, k.device)
-    ):
-        k_out = torch.empty_like(k)
-    run(q, k, q_out, k_out, angles, rotation, fused)
-    return q_out, k_out
+        return _record(q, k, angles, rotation, fuse(norms))
+    return _launch(q, k, angles, rotation, fuse(norms))[:2]
 
 
 def tensors_of(q: Tensor, k: Tensor | None, angles: Angles, norms: Norms | None) -> tuple[Tensor, ...]:
     tensors = ((q,) if k is None else (q, k)) + angles.tensors()
-    return tensors if norms is None else tensors + tuple(norm.weight for norm in norms if norm is not None)
+    for norm in norms or ():
+        if norm is not None:
+            tensors += (norm.weight,)
+    return tensors
 
 
 def needs_grad(tensors: tuple[Tensor, ...]) -> bool:
@@ -77,13 +64,11 @@ def fuse(norms: Norms | None) -> Fused | None:
 
 
 def _compiles_to_kernel(tensors: tuple[Tensor, ...], rotation: Rotation) -> bool:
-    """An exported graph has to run without this package, and one token is better fused with its neighbours."""
-    if not is_compiling() or is_exporting() or is_transformed():
-        return False
-    if not all(type(x) in PLAIN_TYPES for x in tensors):
+    if not may_call_operators() or not all(type(x) in PLAIN_TYPES for x in tensors):
         return False
     if rotation.backend is not None:
         return rotation.backend != "torch"
+    # One token is better fused with its neighbours.
     return kernel_for(tensors[0]) != "torch" and tensors[0].shape[rotation.seq_dim] != 1
 
 

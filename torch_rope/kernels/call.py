@@ -116,6 +116,8 @@ def check_call(q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, 
             raise ValueError(
                 f"{name} has shape {tuple(x.shape)}; its last dimension must be head_dim={geometry.head_dim}"
             )
+        if norm is not None and norm.weight.dtype not in FLOAT_DTYPES:
+            raise TypeError(f"{name}_norm's weight is {norm.weight.dtype}; expected 16, 32 or 64-bit floats")
         if norm is not None and (norm.weight.shape != x.shape[-1:] or norm.weight.device != x.device):
             raise ValueError(
                 f"{name}_norm has shape {tuple(norm.weight.shape)} on {norm.weight.device}; "

@@ -1,6 +1,7 @@
 """The Numba backend: turns tensors into the kernel's records and starts it."""
 
 import ctypes
+import math
 import platform
 import struct
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ import torch
 from numba.core.registry import cpu_target
 from torch import Tensor
 
-from torch_rope.angles import Angles, Phases, Rows, compute_dtype
+from torch_rope.angles import Angles, Phases, Rows, compute_dtype, with_heads
 from torch_rope.kernels import cpu_kernel
 from torch_rope.kernels.call import Example, Fused, Launch, angle_strides, broadcast_strides
 from torch_rope.kernels.cpu_kernel import Job, Layout, Side, Strides
@@ -24,7 +25,7 @@ from torch_rope.kernels.cpu_system import (
 )
 
 _ELEMENTS_PER_THREAD = 2**15
-_TOKENS_WORTH_A_TABLE = 16  # fewer rows are computed sooner than the table is found
+_TOKENS_WORTH_A_TABLE = 64  # fewer rows are computed sooner than the table is found
 _NO_NORMS = (0,) * 5
 
 
@@ -46,40 +47,39 @@ def prepare(example: Example) -> Launch:
     sample, angles, fused = example.sources[0], example.angles, example.fused
     batch, _, seq, head_dim = sample.shape
     device, wide = sample.device, compute_dtype(sample.dtype)
-    num_axes = angles.spectrum.shape[0] if isinstance(angles, Phases) else 1
+    num_axes = angles.spectrum.shape[0] if isinstance(angles, Phases) else 0
     weight_dtype = None if fused is None else fused.q.weight.dtype
-    variant = Variant(
-        sample.dtype, example.rotation.geometry, example.rotation.inverse, weight_dtype, num_axes
-    )
+    geometry, _, _, inverse = example.rotation
+    variant = Variant(sample.dtype, geometry, inverse, weight_dtype, num_axes)
     kernel = cpu_kernel.compile_kernel(variant)
     kernel_address, run_here = kernel.address, ctypes.CFUNCTYPE(None, ctypes.c_char_p)(kernel.address)
 
     most_threads = sum(x.numel() for x in example.sources) // _ELEMENTS_PER_THREAD
-    tile = max(min(cpu_kernel.largest_tile(variant), batch * seq // max(most_threads, 1)), 1)
+    # Long tiles give long runs of memory, and their count is a multiple of the threads, so that all finish together.
+    team = max(min(torch.get_num_threads(), most_threads), 1)
+    tiles = -(-seq // cpu_kernel.largest_tile(variant))
+    tiles += -tiles % (team // math.gcd(team, batch))
+    tile = -(-seq // tiles)
     layout = _layout(example, tile)
     packed_layout = ctypes.create_string_buffer(_packer(layout)(*_flatten(layout)))
     items = batch * -(-seq // tile)
-    same_on_every_axis = layout.angle_strides.head == 0
-    uses_table = (
-        layout.angle_kind != cpu_kernel.FLOAT_POSITIONS
-        and same_on_every_axis
-        and seq >= _TOKENS_WORTH_A_TABLE
-    )
+    fractional = any(x.is_floating_point() for x in angles.tensors())
+    uses_table = seq >= _TOKENS_WORTH_A_TABLE and not fractional and layout.angle_strides.head == 0
     large = max(x.nbytes for x in example.targets) >= FRESH_MAPPING_BYTES
 
     def launch(
         q: Tensor, k: Tensor, q_out: Tensor, k_out: Tensor, angles: Angles, fused: Fused | None
     ) -> Tensor | None:
         cos = sin = table_rows = positions = offset = frequencies = 0
-        if isinstance(angles, Rows):
-            cos, sin = angles.cos.data_ptr(), angles.sin.data_ptr()
-        else:
+        if isinstance(angles, Phases):
             spectrum, given, offset = angles
             frequencies = spectrum.resident(device).data_ptr()
             if given is not None:
                 positions = given.data_ptr()
             if uses_table and (table := spectrum.table(offset, seq, device, wide)) is not None:
                 cos, table_rows = table.data_ptr(), table.shape[0]
+        else:
+            cos, sin = angles.cos.data_ptr(), angles.sin.data_ptr()
         norms: tuple[int, ...] = _NO_NORMS
         weight_grads = None
         if fused is not None:
@@ -117,15 +117,14 @@ def prepare(example: Example) -> Launch:
 
 def _layout(example: Example, tile: int) -> Layout:
     angles, fused = example.angles, example.fused
-    row_heads = 1
+    row_heads, kind, factor = 1, 0, 1.0
     if isinstance(angles, Rows):
-        kind, factor, itemsize = cpu_kernel.GIVEN_ROWS, 1.0, angles.cos.itemsize
-        row_heads = angles.cos.shape[1] if angles.cos.ndim == 4 else 1
+        row_heads = with_heads(angles.cos).shape[1]
     else:
-        kind, factor, itemsize = cpu_kernel.CONSECUTIVE, angles.spectrum.factor, 8
+        factor = angles.spectrum.factor
         if angles.positions is not None:
-            fractional = angles.positions.is_floating_point()
-            kind = cpu_kernel.FLOAT_POSITIONS if fractional else cpu_kernel.INTEGER_POSITIONS
+            kind = cpu_kernel.POSITION_KINDS[angles.positions.dtype]
+    itemsize = max((x.itemsize for x in angles.tensors()), default=0)
 
     def side(index: int) -> Side:
         tensors = example.sources[index], example.targets[index], example.norm_inputs[index]

@@ -4,11 +4,14 @@ Everything arrives in two packed records, because each argument of a call costs 
 Addresses and strides are in bytes.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
 import numba
+import numpy
+import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -17,10 +20,12 @@ from numba.extending import intrinsic
 from torch_rope.angles import compute_dtype
 from torch_rope.kernels.cpu_math import Variant, emit_head, emit_row
 from torch_rope.kernels.cpu_system import thread_count, thread_index
+from torch_rope.kernels.simd import CACHE_LINE
 
-MAX_TILE = 32
-_ROW_BYTES_PER_TILE = 2**15
-GIVEN_ROWS, CONSECUTIVE, INTEGER_POSITIONS, FLOAT_POSITIONS = range(4)
+MAX_TILE = 256
+_ROW_BYTES_PER_TILE = 2**17
+_NO_POSITIONS, _INT64, _INT32, _FLOAT64, _FLOAT32 = range(5)
+POSITION_KINDS = {torch.int64: _INT64, torch.int32: _INT32, torch.float64: _FLOAT64, torch.float32: _FLOAT32}
 
 
 class Strides(NamedTuple):
@@ -46,7 +51,7 @@ class Layout(NamedTuple):
     batch: int = 0
     seq: int = 0
     tile: int = 0
-    angle_kind: int = 0
+    position_kind: int = 0
     factor: float = 0.0
     angle_strides: Strides = Strides()  # of the rows, or of the positions with axes in place of heads
     sides: tuple[Side, Side] = (Side(), Side())
@@ -84,7 +89,9 @@ def _stack_array(kind: Any, count: int) -> Any:
     """An intrinsic that gives a pointer to `count` values on the stack."""
 
     def allocate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
-        return cgutils.alloca_once(builder, context.get_value_type(kind), size=count)
+        pointer = cgutils.alloca_once(builder, context.get_value_type(kind), size=count)
+        pointer.align = CACHE_LINE
+        return pointer
 
     return intrinsic(lambda typing: (types.CPointer(kind)(), allocate))
 
@@ -106,7 +113,14 @@ def _address(typing: Any, pointer: Any) -> Any:
     )
 
 
-_read_job, _read_layout, _read_int, _read_float = map(_reader, (Job(), Layout(), 0, 0.0))
+_read_job, _read_layout = _reader(Job()), _reader(Layout())
+_read_int64, _read_int32 = _reader(numpy.int64()), _reader(numpy.int32())
+_read_float64, _read_float32 = _reader(numpy.float64()), _reader(numpy.float32())
+
+
+@numba.njit
+def _distance(strides: Strides, batch: int, head: int, token: int) -> int:
+    return batch * strides.batch + head * strides.head + token * strides.token
 
 
 def largest_tile(variant: Variant) -> int:
@@ -121,15 +135,16 @@ def compile_kernel(variant: Variant) -> Any:
     row_bytes, head_bytes = variant.geometry.rotary_dim * itemsize, variant.geometry.head_dim * itemsize
     rotate_head, compute_row = _emitter(emit_head, variant), _emitter(emit_row, variant)
     new_rows = _stack_array(types.uint8, largest_tile(variant) * row_bytes)
-    new_addresses, new_position = _stack_array(types.int64, MAX_TILE), _stack_array(types.float64, num_axes)
+    new_addresses = _stack_array(types.int64, MAX_TILE)
+    new_position = _stack_array(types.float64, max(num_axes, 1))
 
     @numba.cfunc(types.void(types.voidptr), error_model="numpy")
     def kernel(job_pointer: Any) -> None:
         job = _read_job(_address(job_pointer))
         layout = _read_layout(job.layout)
-        kind, angle_strides = layout.angle_kind, layout.angle_strides
+        kind, angle_strides = layout.position_kind, layout.angle_strides
         computed, rows, position = _address(new_rows()), new_addresses(), new_position()
-        sin_after_cos = job.sin - job.cos if kind == GIVEN_ROWS else row_bytes // 2
+        sin_after_cos = job.sin - job.cos if num_axes == 0 else row_bytes // 2
         thread, threads = (thread_index(), thread_count()) if job.parallel else (0, 1)
         items = (layout.seq + layout.tile - 1) // layout.tile * layout.batch
         begin = items * thread // threads
@@ -140,21 +155,22 @@ def compile_kernel(variant: Variant) -> Any:
             # Find each token's row, unless it is the same as for the previous row of the batch.
             for slot in range(count if item == begin or batch == 0 or angle_strides.batch else 0):
                 at = batch * angle_strides.batch + (first + slot) * angle_strides.token
-                if kind == GIVEN_ROWS:
+                if num_axes == 0:
                     rows[slot] = job.cos + at
                     continue
                 index = -1
                 for axis in range(num_axes):
-                    if kind == FLOAT_POSITIONS:
-                        position[axis] = (
-                            _read_float(job.positions + at + axis * angle_strides.head) + job.offset
-                        )
-                    else:
-                        index = first + slot
-                        if kind == INTEGER_POSITIONS:
-                            index = _read_int(job.positions + at + axis * angle_strides.head)
-                        index += job.offset
-                        position[axis] = index
+                    address = job.positions + at + axis * angle_strides.head
+                    if kind >= _FLOAT64:
+                        value = _read_float64(address) if kind == _FLOAT64 else _read_float32(address)
+                        # Any NaN becomes the usual one, which survives rounding to bfloat16.
+                        position[axis] = math.nan if math.isnan(value) else value + job.offset
+                        continue
+                    index = first + slot
+                    if kind != _NO_POSITIONS:
+                        index = _read_int64(address) if kind == _INT64 else _read_int32(address)
+                    index += job.offset
+                    position[axis] = index
                 if 0 <= index < job.table_rows:
                     rows[slot] = job.cos + index * row_bytes
                 else:
@@ -163,28 +179,23 @@ def compile_kernel(variant: Variant) -> Any:
 
             for side in range(2):
                 heads, heads_per_row, eps, source, target, norm_input = layout.sides[side]
-                source_start = job.sources[side] + batch * source.batch + first * source.token
-                target_start = job.targets[side] + batch * target.batch + first * target.token
-                input_start = job.norm_inputs[side] + batch * norm_input.batch + first * norm_input.token
                 weight, weight_grad = job.weights[side], job.weight_grads + (2 * item + side) * head_bytes
-                heads_inside = source.head < source.token  # follow the order of memory
+                heads_inside = source.head < source.token or count == 1  # follow the order of memory
+                source_step, target_step, input_step = (
+                    (source.head, target.head, norm_input.head)
+                    if heads_inside
+                    else (source.token, target.token, norm_input.token)
+                )
                 for outer in range(count if heads_inside else heads):
+                    slot, head = (outer, 0) if heads_inside else (0, outer)
+                    x = job.sources[side] + _distance(source, batch, head, first + slot)
+                    out = job.targets[side] + _distance(target, batch, head, first + slot)
+                    saved = job.norm_inputs[side] + _distance(norm_input, batch, head, first + slot)
                     for inner in range(heads if heads_inside else count):
-                        slot, head = (outer, inner) if heads_inside else (inner, outer)
-                        cos = rows[slot]
-                        if heads_per_row:
-                            cos += head // heads_per_row * angle_strides.head
-                        rotate_head(
-                            (
-                                source_start + head * source.head + slot * source.token,
-                                target_start + head * target.head + slot * target.token,
-                                cos,
-                                cos + sin_after_cos,
-                                weight,
-                                eps,
-                                input_start + head * norm_input.head + slot * norm_input.token,
-                                weight_grad,
-                            )
-                        )
+                        cos = rows[outer if heads_inside else inner]
+                        if num_axes == 0 and heads_per_row:
+                            cos += (inner if heads_inside else outer) // heads_per_row * angle_strides.head
+                        rotate_head((x, out, cos, cos + sin_after_cos, weight, eps, saved, weight_grad))
+                        x, out, saved = x + source_step, out + target_step, saved + input_step
 
     return kernel

@@ -11,6 +11,7 @@ from torch_rope.kernels.call import Geometry
 from torch_rope.kernels.simd import INT64, Memory, Sum, Vector, chunks
 
 LANES = 16
+_PREFETCH_BYTES = 2048  # the processor's own prefetcher stops at each page
 
 
 class Variant(NamedTuple):
@@ -20,7 +21,7 @@ class Variant(NamedTuple):
     geometry: Geometry
     inverse: bool
     weight_dtype: torch.dtype | None
-    num_axes: int
+    num_axes: int  # 0 where the rows are given
 
 
 class _Normalized(NamedTuple):
@@ -34,11 +35,18 @@ class _Normalized(NamedTuple):
         return self.x.load(index, lanes) * self.inverse_rms.pick([0] * lanes)
 
     def weights(self, index: Any, lanes: int) -> Vector:
-        weights, kind = self.weight.load(index, lanes), self.inverse_rms.value.type.element
-        return weights.convert("fpext" if kind == ir.DoubleType() else "fptrunc", kind)
+        return self._widened(self.weight.load(index, lanes))
 
     def load(self, index: Any, lanes: int) -> Vector:
         return self.unit(index, lanes) * self.weights(index, lanes)
+
+    def load_pairs(self, index: Any, lanes: int) -> list[Vector]:
+        sides = zip(self.x.load_pairs(index, lanes), self.weight.load_pairs(index, lanes), strict=True)
+        return [x * self.inverse_rms.pick([0] * lanes) * self._widened(weights) for x, weights in sides]
+
+    def _widened(self, weights: Vector) -> Vector:
+        kind = self.inverse_rms.value.type.element
+        return weights.convert("fpext" if kind == ir.DoubleType() else "fptrunc", kind)
 
 
 def emit_head(
@@ -55,7 +63,10 @@ def emit_head(
 ) -> None:
     """One head, forward or backward. Each argument after `variant` is an address, except `eps`."""
     wide, head_dim = compute_dtype(variant.dtype), variant.geometry.head_dim
-    x, out = Memory(builder, source, variant.dtype), Memory(builder, target, variant.dtype)
+    # A NaN takes its bits from an operand, and only the caller's rows and weights can be wider than the input.
+    any_nan = variant.num_axes == 0 or variant.weight_dtype not in (None, variant.dtype)
+    x, out = Memory(builder, source, variant.dtype), Memory(builder, target, variant.dtype, any_nan)
+    x.prefetch(_PREFETCH_BYTES, head_dim)
     rows = Memory(builder, cos, wide), Memory(builder, sin, wide)
     if variant.weight_dtype is None:
         _rotate(variant, x, out, *rows)
@@ -78,14 +89,13 @@ def _rotate(variant: Variant, x: Memory | _Normalized, out: Memory, cos: Memory,
         s = -s if variant.inverse else s
         if interleaved:
             at = builder.add(INT64(start), builder.add(pair, pair))
-            both = x.load(at, 2 * lanes)
-            first, second = (both.pick(list(range(side, 2 * lanes, 2))) for side in (0, 1))
+            first, second = x.load_pairs(at, lanes)
         else:
             at, partner = builder.add(INT64(start), pair), builder.add(INT64(start + rotary_dim // 2), pair)
             first, second = x.load(at, lanes), x.load(partner, lanes)
         first, second = (-second).call("fmuladd", s, first * c), second.call("fmuladd", c, first * s)
         if interleaved:
-            out.store(at, first.pick([lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)], second))
+            out.store_pairs(at, first, second)
         else:
             out.store(at, first)
             out.store(partner, second)
@@ -124,6 +134,8 @@ def emit_row(
     builder: ir.IRBuilder, variant: Variant, row: Any, positions: Any, frequencies: Any, factor: Any
 ) -> None:
     """One token's cosines, then its sines, from its float64 position on each axis."""
+    if variant.num_axes == 0:
+        return
     pairs = variant.geometry.rotary_dim // 2
     out = Memory(builder, row, compute_dtype(variant.dtype))
     at, rates = Memory(builder, positions, torch.float64), Memory(builder, frequencies, torch.float64)

@@ -20,6 +20,7 @@ from torch_rope.kernels.backends import forced
 from torch_rope.kernels.call import Geometry, Norms, Rotation, check_call
 from torch_rope.kernels.launch import run
 from torch_rope.kernels.overlap import check_writable
+from torch_rope.kernels.replay import rotate_directly
 from torch_rope.tracing import are_plain, is_distributed, is_eager
 
 
@@ -34,15 +35,17 @@ def rotate(
     k_out: Tensor | None = None,
 ) -> Pair:
     """Rotate q, and k if given. Where a kernel can write k straight into `k_out`, that is what it returns."""
+    if not inplace and is_eager():
+        results = rotate_directly(q, k, angles, geometry, seq_dim, forced.backend, norms, k_out)
+        if results is not None:
+            return results
     rotation = Rotation(geometry, seq_dim, forced.backend, False)
-    if type(q) is not Tensor and is_distributed(q):
+    if is_distributed(q):
         from torch_rope.kernels.sharded import rotate_shards
 
         results = rotate_shards(q, k, angles, rotation, norms)
         return _copy_back(q, k, results) if inplace else results
-    if inplace:
-        return _rotate_in_place(q, k, angles, rotation, norms)
-    return route(q, k, angles, rotation, norms, k_out)
+    return (_rotate_in_place if inplace else route)(q, k, angles, rotation, norms)
 
 
 def _rotate_in_place(

@@ -42,7 +42,9 @@ def prepare(example: Example) -> Launch:
     new_grads = torch.zeros if 0 in (constants["Q_HEADS"], constants["K_HEADS"]) else torch.empty
     index = device.index if sample.is_cuda else -1
 
-    def launch(q: Tensor, k: Tensor, q_out: Tensor, k_out: Tensor, angles: Angles, fused: Fused | None) -> Tensor | None:
+    def launch(
+        q: Tensor, k: Tensor, q_out: Tensor, k_out: Tensor, angles: Angles, fused: Fused | None
+    ) -> Tensor | None:
         norms: tuple[Tensor | None, ...] = (None,) * 5
         weight_grads = None
         if fused is not None:

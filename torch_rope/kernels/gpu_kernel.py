@@ -98,7 +98,9 @@ def _store_head(
 
 
 @triton.jit
-def _still_channels(HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr, START: tl.constexpr, BLOCK_REST: tl.constexpr):
+def _still_channels(
+    HEAD_DIM: tl.constexpr, PAIRS: tl.constexpr, START: tl.constexpr, BLOCK_REST: tl.constexpr
+):
     channel = tl.arange(0, BLOCK_REST)[None, None, :]
     return channel, (channel < HEAD_DIM) & ((channel < START) | (channel >= START + 2 * PAIRS))
 
@@ -221,6 +223,7 @@ def rotate_kernel(
             position = token
             if positions is not None:
                 position = tl.load(positions + at + axis * angle_head, live, other=0)
+                position = position.to(tl.float64 if position.dtype.is_floating() else tl.int64)
             rate = tl.load(frequencies + axis * PAIRS + pair, pair < PAIRS, other=0.0)
             angle += (position + offset).to(tl.float64) * rate
         cos, sin = _cos_sin(angle, WIDE)

@@ -24,6 +24,22 @@ def run(
     fused: Fused | None,
 ) -> Tensor | None:
     """Rotate q, and k if given, into their outputs, without autograd. An output may be its own input."""
+    launch = launch_for(q, k, q_out, k_out, angles, rotation, fused)
+    if k is None or k_out is None:
+        k, k_out = q, q_out
+    return launch(q, k, q_out, k_out, angles, fused)
+
+
+def launch_for(
+    q: Tensor,
+    k: Tensor | None,
+    q_out: Tensor,
+    k_out: Tensor | None,
+    angles: Angles,
+    rotation: Rotation,
+    fused: Fused | None,
+) -> Launch:
+    """Where k is None, the launch takes q and its output twice, and rotates them once."""
     alone = k is None
     if k is None or k_out is None:
         k, k_out = q, q_out
@@ -41,7 +57,7 @@ def run(
         if len(_plans) >= _MAX_PLANS:
             _plans.clear()
         _plans[key] = launch
-    return launch(q, k, q_out, k_out, angles, fused)
+    return launch
 
 
 def _signature(fused: Fused) -> Hashable:

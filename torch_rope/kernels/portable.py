@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_rope.angles import Angles, Rows
+from torch_rope.angles import Angles, Rows, compute_dtype
 from torch_rope.kernels import reference
 from torch_rope.kernels.call import Example, Fused, Geometry, Launch, Norm, heads_first
 
@@ -26,18 +26,23 @@ def prepare(example: Example) -> Launch:
     def launch(
         q: Tensor, k: Tensor, q_out: Tensor, k_out: Tensor, angles: Angles, fused: Fused | None
     ) -> Tensor | None:
-        cos, sin = angles.rows(q, seq)
-        rows = Rows(cos, -sin if inverse else sin)
-        weight_grads = cos.new_zeros(2, head_dim) if fused and fused.inputs else None
+        rows = angles.rows(q, seq)
+        if inverse:
+            rows = Rows(rows.cos, -rows.sin)
+        weight_grads = rows.cos.new_zeros(2, head_dim) if fused and fused.inputs else None
         for side, (source, target) in enumerate(((q, q_out), (k, k_out))):
             if heads[side] == 0:
                 continue
             norm = None if fused is None else (fused.q, fused.k)[side]
-            inputs = [source, target, fused.inputs[side]] if fused and fused.inputs else [source, target]
-            whole = [*reference.for_heads(rows, heads[side]), *(heads_first(x, seq_dim) for x in inputs)]
-            pieces = (
-                zip(*(x.split(steps[side], -2) for x in whole), strict=True) if steps[side] < seq else [whole]
-            )
+            whole = [
+                *reference.for_heads(rows, heads[side]),
+                heads_first(source, seq_dim),
+                heads_first(target, seq_dim),
+            ]
+            if fused and fused.inputs:
+                whole.append(heads_first(fused.inputs[side], seq_dim))
+            step = steps[side]
+            pieces = zip(*(x.split(step, -2) for x in whole), strict=True) if step < seq else [whole]
             for cos, sin, x, out, *norm_input in pieces:
                 if norm is None or weight_grads is None:
                     _rotate_into(out, x, cos, sin, geometry, norm)
@@ -54,8 +59,27 @@ def prepare(example: Example) -> Launch:
 def _rotate_into(
     out: Tensor, x: Tensor, cos: Tensor, sin: Tensor, geometry: Geometry, norm: Norm | None
 ) -> None:
-    x = reference.normalize(x.to(cos.dtype), norm)
-    turned = reference.turn(*reference.pairs_of(x, geometry), cos, sin)
+    narrow = x.dtype is not compute_dtype(x.dtype)
+    x = reference.normalize(x.float() if narrow else x, norm)
+    wide = torch.empty_like(x) if narrow or out.data_ptr() == x.data_ptr() else out
     if geometry.rotary_dim != geometry.head_dim:
-        out.copy_(x)
-    torch._foreach_copy_(reference.pairs_of(out, geometry), turned)
+        wide.copy_(x)
+    if (
+        geometry.interleaved
+        and x.is_cpu
+        and _has_aligned_pairs(x, geometry)
+        and _has_aligned_pairs(wide, geometry)
+    ):
+        # The same turn as one complex product, since torch does not vectorise loops over every other channel.
+        turns = torch.complex(cos, sin)
+        source, target = (reference.rotating_part(side, geometry).view(turns.dtype) for side in (x, wide))
+        torch.mul(source, turns, out=target)
+    else:
+        reference.turn(*reference.pairs_of(x, geometry), cos, sin, out=reference.pairs_of(wide, geometry))
+    if wide is not out:
+        out.copy_(wide)
+
+
+def _has_aligned_pairs(x: Tensor, geometry: Geometry) -> bool:
+    batch, head, token, channel = x.stride()
+    return channel == 1 and (batch | head | token | (int(x.storage_offset()) + geometry.start)) % 2 == 0

@@ -10,15 +10,25 @@ from torch_rope.angles import Rows
 from torch_rope.kernels.call import Geometry, Norm
 
 
-def turn(first: Tensor, second: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+def turn(
+    first: Tensor, second: Tensor, cos: Tensor, sin: Tensor, out: tuple[Tensor, Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
     """(first cos - second sin, first sin + second cos): each pair of channels turns in its own plane."""
-    return torch.addcmul(first * cos, second, sin, value=-1), torch.addcmul(first * sin, second, cos)
+    new_first, new_second = out or (None, None)
+    return (
+        torch.addcmul(torch.mul(first, cos, out=new_first), second, sin, value=-1, out=new_first),
+        torch.addcmul(torch.mul(first, sin, out=new_second), second, cos, out=new_second),
+    )
+
+
+def rotating_part(x: Tensor, geometry: Geometry) -> Tensor:
+    whole = geometry.rotary_dim == geometry.head_dim
+    return x if whole else x.narrow(-1, geometry.start, geometry.rotary_dim)
 
 
 def pairs_of(x: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
     """Views of the first and the second channel of every pair."""
-    if geometry.rotary_dim != geometry.head_dim:
-        x = x.narrow(-1, geometry.start, geometry.rotary_dim)
+    x = rotating_part(x, geometry)
     first, second = (x[..., 0::2], x[..., 1::2]) if geometry.interleaved else x.chunk(2, -1)
     return first, second
 
@@ -27,7 +37,11 @@ def rotate(x: Tensor, rows: Rows, geometry: Geometry, norm: Norm | None = None) 
     """Normalise `x` if asked, rotate it in the dtype of the rows, and round once."""
     wide = normalize(x.to(rows.cos.dtype), norm)
     turned = turn(*pairs_of(wide, geometry), *for_heads(rows, x.shape[1]))
-    pieces = [torch.stack(turned, -1).reshape(*x.shape[:-1], geometry.rotary_dim)] if geometry.interleaved else list(turned)
+    pieces = (
+        [torch.stack(turned, -1).reshape(*x.shape[:-1], geometry.rotary_dim)]
+        if geometry.interleaved
+        else list(turned)
+    )
     if geometry.rotary_dim != geometry.head_dim:
         pieces = [wide[..., : geometry.start], *pieces, wide[..., geometry.start + geometry.rotary_dim :]]
     return (torch.cat(pieces, -1) if len(pieces) > 1 else pieces[0]).to(x.dtype)
@@ -60,7 +74,9 @@ def row_gradients(grad: Tensor, x: Tensor, rows: Rows, geometry: Geometry, norm:
     first, second = pairs_of(normalize(x.to(rows.cos.dtype), norm), geometry)
     # As complex numbers this is grad * conj(x), which is one more turn.
     products = turn(*pairs_of(grad.to(first.dtype), geometry), first, -second)
-    by_group = (product.reshape(x.shape[0], heads, x.shape[1] // heads, seq, pairs).sum(2) for product in products)
+    by_group = (
+        product.reshape(x.shape[0], heads, x.shape[1] // heads, seq, pairs).sum(2) for product in products
+    )
     return Rows(*(product.sum_to_size(batch, heads, seq, pairs) for product in by_group))
 
 

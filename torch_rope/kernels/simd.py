@@ -14,6 +14,8 @@ from numba.core import cgutils
 from torch_rope.angles import compute_dtype
 
 INT16, INT32, INT64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+CACHE_LINE = 64
+_UPPER = -(2**16)  # the upper half of a 32-bit word
 _STORED = {
     torch.float64: ir.DoubleType(),
     torch.float32: ir.FloatType(),
@@ -65,6 +67,11 @@ class Vector:
             self.builder, getattr(self.builder, instruction)(self.value, ir.VectorType(element, len(self)))
         )
 
+    def reinterpret(self, element: ir.Type) -> "Vector":
+        """The same bits as 16 or 32-bit elements."""
+        lanes = len(self) * (1 if self.value.type.element == INT16 else 2) // (1 if element == INT16 else 2)
+        return Vector(self.builder, self.builder.bitcast(self.value, ir.VectorType(element, lanes)))
+
     def pick(self, lanes: list[int], other: "Vector | None" = None) -> "Vector":
         """The given lanes of this vector followed by `other`."""
         mask = ir.VectorType(INT32, len(lanes))(lanes)
@@ -87,6 +94,9 @@ class Memory:
     builder: ir.IRBuilder
     address: Any
     dtype: torch.dtype
+    any_nan: bool = (
+        True  # whether a stored NaN may have bits below bfloat16's, which rounding could carry away
+    )
 
     @classmethod
     def on_stack(cls, builder: ir.IRBuilder, count: int, dtype: torch.dtype) -> "Memory":
@@ -96,14 +106,48 @@ class Memory:
     def load(self, index: Any, lanes: int) -> Vector:
         stored = self.load_raw(index, lanes)
         if self.dtype is torch.bfloat16:
-            return stored.convert("zext", INT32).emit("shl", 16).convert("bitcast", ir.FloatType())
+            return stored.convert("zext", INT32).emit("shl", 16).reinterpret(ir.FloatType())
         return stored.convert("fpext", _STORED[compute_dtype(self.dtype)])
 
     def store(self, index: Any, vector: Vector) -> None:
         if self.dtype is torch.bfloat16:
-            self.store_raw(index, _round_to_bfloat16(vector))
+            self.store_raw(index, self._rounded_bits(vector).emit("lshr", 16).convert("trunc", INT16))
         else:
             self.store_raw(index, vector.convert("fptrunc", _STORED[self.dtype]))
+
+    def load_pairs(self, index: Any, lanes: int) -> list[Vector]:
+        """The even and the odd of 2 * lanes values."""
+        if self.dtype is not torch.bfloat16:
+            both = self.load(index, 2 * lanes)
+            return [both.pick(list(range(side, 2 * lanes, 2))) for side in (0, 1)]
+        # A pair of bfloat16 is one 32-bit word, which a shift and a mask take apart faster than a shuffle.
+        words = self.load_raw(index, 2 * lanes).reinterpret(INT32)
+        return [
+            side.reinterpret(ir.FloatType()) for side in (words.emit("shl", 16), words.emit("and_", _UPPER))
+        ]
+
+    def store_pairs(self, index: Any, even: Vector, odd: Vector) -> None:
+        lanes = len(even)
+        if self.dtype is not torch.bfloat16:
+            self.store(index, even.pick([lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)], odd))
+            return
+        low, high = self._rounded_bits(even).emit("lshr", 16), self._rounded_bits(odd)
+        halves = [lane + lane % 2 * 2 * lanes for lane in range(2 * lanes)]
+        self.store_raw(index, low.reinterpret(INT16).pick(halves, high.reinterpret(INT16)))
+
+    def _rounded_bits(self, vector: Vector) -> Vector:
+        """float32 bits whose upper half is the nearest bfloat16, with ties to even."""
+        bits = vector.reinterpret(INT32)
+        rounded = bits.emit("add", bits.emit("lshr", 16).emit("and_", 1)).emit("add", 0x7FFF)
+        return vector.is_nan().select(bits, rounded) if self.any_nan else rounded
+
+    def prefetch(self, ahead: int, count: int) -> None:
+        """Ask for `count` values, `ahead` bytes on. It is a hint, so any address is safe."""
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
+        hint = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.prefetch.p0")
+        for line in range(ahead, ahead + count * self.dtype.itemsize, CACHE_LINE):
+            pointer = self.builder.inttoptr(self.builder.add(self.address, INT64(line)), cgutils.voidptr_t)
+            self.builder.call(hint, [pointer, INT32(0), INT32(3), INT32(1)])
 
     def load_raw(self, index: Any, lanes: int) -> Vector:
         return Vector(self.builder, self.builder.load(self._pointer(index, lanes), align=1))
@@ -148,10 +192,3 @@ def chunks(builder: ir.IRBuilder, start: int, count: int, lanes: int) -> Iterato
             yield builder.add(INT64(start), builder.mul(loop.index, INT64(lanes))), lanes
     if rest:
         yield INT64(start + whole * lanes), rest
-
-
-def _round_to_bfloat16(vector: Vector) -> Vector:
-    """To nearest, ties to even. A NaN is left out, since the carry could turn it into a number."""
-    bits = vector.convert("bitcast", INT32)
-    rounded = bits.emit("add", bits.emit("lshr", 16).emit("and_", 1)).emit("add", 0x7FFF)
-    return vector.is_nan().select(bits, rounded).emit("lshr", 16).convert("trunc", INT16)

@@ -1,0 +1,50 @@
+"""Times the public calls beside their peers, in one run, and prints Markdown tables.
+
+Run it on an idle machine: python scripts/benchmark.py [SUITE ...] [--device cuda] [--tokens 1 512]
+"""
+
+import argparse
+import platform
+import re
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from benchmarks import rotation
+
+SUITES = {
+    "forward": (partial(rotation.plain, backward=False), [1, 16, 128, 512, 4096, 32768]),
+    "backward": (partial(rotation.plain, backward=True), [1, 16, 128, 512, 4096, 32768]),
+    "norm": (rotation.with_norm, [1, 128, 512, 4096]),
+    "variants": (rotation.variants, [1, 512, 4096]),
+    "routes": (rotation.other_routes, [1, 24, 700, 4096]),
+}
+
+
+def hardware(device: str) -> str:
+    if device == "cuda":
+        return f"{torch.cuda.get_device_name()}, triton {version('triton')}"
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    capability = torch.backends.cpu.get_cpu_capability()
+    return f"{named[1] if named else platform.machine()} ({capability}), {torch.get_num_threads()} threads"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--tokens", type=int, nargs="+", help="lengths to time, in place of each suite's own")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"unknown suite {', '.join(unknown)}")
+    print(f"{hardware(arguments.device)}; torch {torch.__version__}, transformers {version('transformers')}")
+    torch.manual_seed(0)
+    for name in arguments.suites or SUITES:
+        run, sizes = SUITES[name]
+        run(arguments.device, arguments.tokens or sizes)
+
+
+if __name__ == "__main__":
+    main()

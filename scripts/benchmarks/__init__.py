@@ -1,0 +1,1 @@
+"""The suites behind scripts/benchmark.py."""

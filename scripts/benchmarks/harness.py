@@ -1,0 +1,105 @@
+"""Timing, peak memory and tables."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+Call = Callable[[], Any]
+_ROUNDS = 7
+_SECONDS_PER_ROUND = 0.02
+_SLOW_SECONDS = 0.3  # such a call gets three rounds only
+
+
+def race(calls: dict[str, Call], device: str, flush: bool = True) -> dict[str, float]:
+    """Median microseconds per call. Contenders take turns, so that a noisy moment hits them all.
+
+    On a GPU, `flush` empties the L2 cache before each call and times it with events; without it, the wall
+    clock times calls back to back, launch cost included.
+    """
+    measure = _time_flushed if device == "cuda" and flush else _time
+    first = {}
+    for name, call in calls.items():
+        call()
+        first[name] = measure(call, 1, device)
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    gc.collect()
+    for turn in range(_ROUNDS):
+        for name, call in calls.items():
+            if first[name] < _SLOW_SECONDS:
+                call()  # the previous contender has left the caches and the allocator in its own state
+            elif turn >= 3:
+                continue
+            samples[name].append(measure(call, max(int(_SECONDS_PER_ROUND / first[name]), 1), device))
+    return {name: 1e6 * statistics.median(values) for name, values in samples.items()}
+
+
+def _time(call: Call, repeats: int, device: str) -> float:
+    wait = torch.get_device_module(device).synchronize
+    wait()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    wait()
+    return (time.perf_counter() - start) / repeats
+
+
+def _time_flushed(call: Call, repeats: int, device: str) -> float:
+    filler = torch.empty(2**28, dtype=torch.uint8, device=device)
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(min(repeats, 50))]
+    for start, stop in events:
+        filler.zero_()
+        start.record()
+        call()
+        stop.record()
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(stop) for start, stop in events) / 1e3
+
+
+def peak_megabytes(call: Call, device: str) -> float:
+    """The most tensor memory that one call holds at once, beyond what existed before it."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return (torch.cuda.max_memory_allocated() - before) / 1e6
+    with torch.profiler.profile(profile_memory=True) as profile:
+        call()
+    changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(changes, key=lambda event: event.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak / 1e6
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For one shape alone, which is the compiler's best case. Compile a case's functions before calling any."""
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+class Table:
+    """Prints Markdown row by row, so that an interrupted run keeps its results."""
+
+    def __init__(self, title: str, columns: Iterable[str]) -> None:
+        self.columns = list(columns)
+        self.rows: list[dict[str, Any]] = []
+        print(f"\n### {title}\n\n| {' | '.join(self.columns)} |\n|{'---|' * len(self.columns)}", flush=True)
+
+    def add(self, row: dict[str, Any]) -> None:
+        self.rows.append(row)
+        print(f"| {' | '.join(_cell(row.get(column)) for column in self.columns)} |", flush=True)
+
+    def summarize(self, column: str) -> None:
+        values = [row[column] for row in self.rows if column in row]
+        print(f"\n{column}: geometric mean {statistics.geometric_mean(values):.1f}, lowest {min(values):.2f}.")
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 3 else f"{value:.2f}"
+    return "" if value is None else str(value).removeprefix("torch.")
