@@ -1,9 +1,10 @@
 """Change the position encoding of a model that already exists. transformers is imported on first use."""
 
+from torch_rope.integrations.context import extend_context
 from torch_rope.integrations.loading import load_pretrained
 from torch_rope.integrations.patching import patch, unpatch
 from torch_rope.integrations.report import Report
 from torch_rope.integrations.swapping import swap
 from torch_rope.integrations.weights import convert_pairing
 
-__all__ = ["Report", "convert_pairing", "load_pretrained", "patch", "swap", "unpatch"]
+__all__ = ["Report", "convert_pairing", "extend_context", "load_pretrained", "patch", "swap", "unpatch"]

@@ -21,6 +21,16 @@ class Unrecognised(ValueError):
     """A module or function is not one that can be replaced. The message says why."""
 
 
+class View:
+    """An object with a few attributes replaced, for the length of one call."""
+
+    def __init__(self, original: Any, replaced: dict[str, Any]) -> None:
+        self._original, self._replaced = original, replaced
+
+    def __getattr__(self, name: str) -> Any:
+        return self._replaced[name] if name in self._replaced else getattr(self._original, name)
+
+
 def stock_class(module: nn.Module) -> Any:
     """The class that the module had before any change."""
     return getattr(type(module), "_stock_class", type(module))

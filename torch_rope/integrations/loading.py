@@ -6,6 +6,7 @@ from typing import Any
 
 from torch_rope.integrations import stored
 from torch_rope.integrations.choice import Choice
+from torch_rope.integrations.context import extend
 from torch_rope.integrations.hf import import_transformers
 from torch_rope.integrations.patching import patch
 from torch_rope.integrations.report import Report
@@ -26,10 +27,13 @@ def load_pretrained(folder: str | os.PathLike[str], *, model_class: Any = None, 
     hub_options = {key: options[key] for key in _HUB_OPTIONS if key in options}
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, **hub_options)
     architecture = _architecture(config, model_class)
-    if stored.needs_our_loader(stored.read(config)):
+    record = stored.read(config)
+    if stored.needs_our_loader(record):
         architecture = _changed_on_construction(architecture)
     loaded = architecture.from_pretrained(folder, **options)
     model = loaded[0] if options.get("output_loading_info") else loaded
+    if stored.is_rectified(record):  # it is checked by a trial run, which needs the weights
+        extend(model, record["context"], Report(""))
     stored.hide_theta(model.config)
     with suppress(ValueError):  # a model that cannot be patched is right as it is
         patch(model)
@@ -58,7 +62,9 @@ def _changed_on_construction(architecture: Any) -> Any:
         stored.reveal_theta(config)
         stored.write(config, {})
         model = architecture(config, *args, **kwargs)
-        swap_pretrained(model, Choice.checked(stored.from_plain(record["encoding"])), Report(""))
+        if "encoding" in record:
+            swap_pretrained(model, Choice.checked(stored.from_plain(record["encoding"])), Report(""))
+        stored.write(model.config, record)
         stored.reveal_theta(model.config)  # from_pretrained goes on to fill the stock buffers from it
         return model
 

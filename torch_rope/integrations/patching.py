@@ -28,7 +28,7 @@ from torch_rope.integrations.rotary_tables import EVERY_LAYER, ExactTables, Uses
 _ROTARY_CLASS = re.compile("Rotary|Rope|RoPE")
 _ROTARY_FUNCTION = re.compile("apply.*(rotary|rope)")
 _NO_MODULE = "it has no module that makes rotary tables. To replace a learned table, use swap"
-_LENGTH_NOTE = (
+LENGTH_NOTE = (
     "as in transformers, the longest row sets the frequencies of the whole batch, and cached keys keep the "
     "frequencies that they were rotated with; unlike there, no call affects a later one"
 )
@@ -110,11 +110,8 @@ def install_tables(model: nn.Module, report: Report) -> None:
             continue
         installed = tables_of(module)
         report.changed[name] = "exact tables, " + "; ".join(_describe(*item) for item in installed.items())
-        if (
-            any(each.encoding.reads_length for each in installed.values())
-            and _LENGTH_NOTE not in report.notes
-        ):
-            report.notes.append(_LENGTH_NOTE)
+        if any(each.encoding.reads_length for each in installed.values()) and LENGTH_NOTE not in report.notes:
+            report.notes.append(LENGTH_NOTE)
 
 
 def set_tables(module: nn.Module, tables: dict[str, ExactTables]) -> None:

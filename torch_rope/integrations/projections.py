@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_rope.encodings import RotaryEmbedding
-from torch_rope.integrations.editing import override, restore
+from torch_rope.integrations.editing import View, override, restore
 
 GRID_POSITIONS = "grid_positions"  # the keyword under which a vision model passes them down
 
@@ -50,7 +50,7 @@ class RotatesProjections:
         replaced = {
             name: partial(_project, getattr(self, name), rotate, rope.head_dim, fused) for name in names
         }
-        return self._stock_class.forward(_View(self, replaced), *args, **kwargs)
+        return self._stock_class.forward(View(self, replaced), *args, **kwargs)
 
 
 def _project(
@@ -61,11 +61,3 @@ def _project(
         return rotate(heads).flatten(-2)
     queries_and_keys, values = heads.split(heads.shape[2] // 3 * 2, dim=2)
     return torch.cat((rotate(queries_and_keys), values), dim=2).flatten(-2)
-
-
-class _View:
-    def __init__(self, module: Any, replaced: dict[str, Any]) -> None:
-        self._module, self._replaced = module, replaced
-
-    def __getattr__(self, name: str) -> Any:
-        return self._replaced[name] if name in self._replaced else getattr(self._module, name)

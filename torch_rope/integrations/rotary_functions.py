@@ -45,8 +45,7 @@ class FusedRotation:
     same_as_stock: bool = True  # False once the pairing or the width was changed on purpose
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(self.parameters, args, strict=False), **kwargs)
-        q, k = given[self.inputs[0]], given.get(self.inputs[1]) if len(self.inputs) > 1 else None
+        q, k, given = self.bind(args, kwargs)
         rows = self._rows([given[name] for name in self.tables])
         seq_dim = 0 if q.ndim == 3 else _SEQ_DIM.get(given.get(_HEAD_AXIS, self.head_axis))
         if rows is None or seq_dim is None or not _one_row_per_token(rows, q, k, seq_dim):
@@ -63,6 +62,11 @@ class FusedRotation:
         start = head_dim - rotary_dim if self.rotates_last else 0
         q, k = kernels.rotate(q, k, rows, Geometry(head_dim, rotary_dim, start, self.interleaved), seq_dim)
         return q if k is None else (q, k)
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Any, dict[str, Any]]:
+        """The first input, the second or None, and all arguments by name."""
+        given = dict(zip(self.parameters, args, strict=False), **kwargs)
+        return given[self.inputs[0]], given.get(self.inputs[1]) if len(self.inputs) > 1 else None, given
 
     def _rows(self, tables: list[Tensor]) -> Rows | None:
         origin = origin_of(tables[0])

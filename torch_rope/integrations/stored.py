@@ -10,10 +10,7 @@ KEY = "torch_rope"
 VERSION = 1
 # An unknown rope_type would do too, but some config classes refuse to save one.
 _THETA_PLACEHOLDER = "see the torch_rope entry, and load this model with torch_rope.load_pretrained"
-_SETTINGS = {
-    "rotary": ("head_dim", "theta", "rotary_dim", "interleaved", "rotary_start", "axes"),
-    "sinusoidal": ("dim", "theta", "interleaved", "endpoint", "index_offset", "num_axes"),
-}
+_CLASSES: dict[str, Any] = {"rotary": RotaryEmbedding, "sinusoidal": SinusoidalEmbedding}
 _RULES: dict[str, Any] = {
     name: rule for name in rules.__all__ if dataclasses.is_dataclass(rule := getattr(rules, name))
 }
@@ -40,8 +37,12 @@ def write(config: Any, record: dict[str, Any]) -> None:
         vars(config).pop(KEY, None)
 
 
+def is_rectified(record: dict[str, Any]) -> bool:
+    return bool(record.get("context", {}).get("method") == "rectified")
+
+
 def needs_our_loader(record: dict[str, Any]) -> bool:
-    return "encoding" in record
+    return "encoding" in record or is_rectified(record)
 
 
 def hide_theta(config: Any) -> None:
@@ -55,20 +56,27 @@ def reveal_theta(config: Any) -> None:
         config.get_text_config().rope_parameters["rope_theta"] = record["rope_theta"]
 
 
+def settings_of(encoding: Any) -> dict[str, Any]:
+    """The arguments that build a rotary or sinusoidal encoding again."""
+    settings = {name: getattr(encoding, name) for name in encoding._settings}
+    if isinstance(encoding, RotaryEmbedding):
+        settings["learnable"] = encoding.learned_frequencies is not None
+        if encoding._unscaled != RotaryEmbedding(encoding.rotary_dim, encoding.theta)._unscaled:
+            settings["frequencies"] = encoding._unscaled
+    return settings
+
+
 def to_plain(encoding: PositionEncoding) -> dict[str, Any]:
-    """An encoding's constructor arguments, as JSON holds them."""
-    kind = {RotaryEmbedding: "rotary", SinusoidalEmbedding: "sinusoidal"}.get(type(encoding))
+    """An encoding as JSON holds it."""
+    kind = next((kind for kind, known in _CLASSES.items() if type(encoding) is known), None)
     if kind is None:
         raise TypeError(
             f"encoding is a {type(encoding).__name__}, which a saved config cannot describe; "
             "pass a RotaryEmbedding, a SinusoidalEmbedding or a learned table"
         )
-    plain = {"kind": kind} | {name: getattr(encoding, name) for name in _SETTINGS[kind]}
-    if isinstance(encoding, RotaryEmbedding):
+    plain = {"kind": kind} | settings_of(encoding)
+    if kind == "rotary":
         plain["scaling"] = _plain_rule(encoding.scaling)
-        plain["learnable"] = encoding.learned_frequencies is not None
-        if encoding._unscaled != RotaryEmbedding(encoding.rotary_dim, encoding.theta)._unscaled:
-            plain["frequencies"] = encoding._unscaled
     return _with_lists(plain)
 
 
@@ -78,12 +86,12 @@ def from_plain(plain: Any) -> PositionEncoding:
         kind, rule = settings.pop("kind"), settings.pop("scaling", None)
         if rule is not None:
             settings["scaling"] = _RULES[rule["rule"]](**{key: rule[key] for key in rule if key != "rule"})
-        return {"rotary": RotaryEmbedding, "sinusoidal": SinusoidalEmbedding}[kind](**settings)
+        return _CLASSES[kind](**settings)
     except (KeyError, TypeError) as error:
         raise ValueError(f"the config's {KEY!r} entry does not describe an encoding: {error!r}") from error
 
 
-def _plain_rule(rule: rules.Scaling | None) -> dict[str, Any] | None:
+def _plain_rule(rule: Any) -> dict[str, Any] | None:
     if rule is None:
         return None
     if _RULES.get(type(rule).__name__) is not type(rule):
@@ -91,7 +99,7 @@ def _plain_rule(rule: rules.Scaling | None) -> dict[str, Any] | None:
             f"scaling={rule!r} is your own code, which a saved config cannot hold; "
             "build the encoding with frequencies=rope.frequencies() instead"
         )
-    return {"rule": type(rule).__name__, **dataclasses.asdict(rule)}  # type: ignore[call-overload]
+    return {"rule": type(rule).__name__, **dataclasses.asdict(rule)}
 
 
 def _with_lists(value: Any) -> Any:

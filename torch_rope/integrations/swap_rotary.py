@@ -36,6 +36,10 @@ class RotaryModel:
         self.model, self.config = model, model.config.get_text_config()
         self.record = stored.read(model.config)
         stored.reveal_theta(model.config)
+        # Every change starts from the model as it was before extend_context.
+        self.earlier_context = self.record.pop("context", None)
+        if self.earlier_context:
+            self.config.max_position_embeddings = self.earlier_context["max_position_embeddings"]
         report = Report("")
         install_tables(model, report)
         install_kernels(model, report)
@@ -60,6 +64,10 @@ class RotaryModel:
         }
         if not self.attentions:
             raise self._refusal("no layer calls a rotary function")
+        self.rotations = [each for _, found in self.attentions.values() for each in found.values()]
+        self._pairs_neighbours = self.rotations[0].pairs_neighbours
+        for attention, _ in self.attentions.values():
+            vars(attention).pop("rectified", None)
         self._stock = StockTables(stock_class(self.modules[0]), self.config).exact()
 
     @property
@@ -69,29 +77,28 @@ class RotaryModel:
 
     def encoding(self) -> RotaryEmbedding:
         """What the model rotates with now."""
-        plain = stored.to_plain(self.tables.encoding)
-        if "encoding" not in self.record:
-            plain |= {"head_dim": self.head_dim, "interleaved": self.rotations()[0].pairs_neighbours}
-        encoding = stored.from_plain(plain)
-        assert isinstance(encoding, RotaryEmbedding)
-        return encoding
+        if "encoding" in self.record:
+            return self.tables.encoding
+        geometry: dict[str, Any] = {"head_dim": self.head_dim, "interleaved": self._pairs_neighbours}
+        return RotaryEmbedding(**stored.settings_of(self.tables.encoding) | geometry)
 
     def set_encoding(self, encoding: RotaryEmbedding) -> None:
         """It goes into the model's own config if that can express it, and otherwise into the record."""
         self.tables = ExactTables(encoding, self.tables.form)
-        paired_alike = encoding.interleaved == self.rotations()[0].pairs_neighbours
+        paired_alike = encoding.interleaved == self._pairs_neighbours
         width, stock_width = encoding.rotary_dim, self._stock.encoding.rotary_dim
-        fits = width == stock_width or all(each.partial for each in self.rotations())
+        fits = width == stock_width or all(each.partial for each in self.rotations)
         native = paired_alike and fits and self._write_native(encoding)
         for module in self.modules:
             set_tables(module, {EVERY_LAYER: self.tables})
         self.record = {}
-        if not native:
-            if not paired_alike or width != stock_width:
-                for attention, rotations in self.attentions.values():
-                    paired = {key: each.paired(encoding) for key, each in rotations.items()}
-                    override(attention, bindings=paired)
-            self.record = {"encoding": stored.to_plain(encoding)}
+        if native:
+            return
+        self.record["encoding"] = stored.to_plain(encoding)
+        if not paired_alike or width != stock_width:
+            for attention, rotations in self.attentions.values():
+                rotations.update({key: each.paired(encoding) for key, each in rotations.items()})
+                override(attention, bindings=rotations)
 
     def save_record(self) -> None:
         self.record.pop("rope_theta", None)
@@ -99,9 +106,6 @@ class RotaryModel:
             self.record["rope_theta"] = self.config.rope_parameters["rope_theta"]
         stored.write(self.model.config, self.record)
         stored.hide_theta(self.model.config)
-
-    def rotations(self) -> list[Any]:
-        return [each for _, rotations in self.attentions.values() for each in rotations.values()]
 
     def _write_native(self, encoding: RotaryEmbedding) -> bool:
         """Put the encoding in the config, if a stock module loaded from that config computes it."""
@@ -144,7 +148,7 @@ def swap_rotary(model: Any, choice: Choice, report: Report) -> None:
             raise ValueError(
                 "the model's mscale_all_dim may also scale its softmax, which swap cannot follow"
             )
-        ways = {(each.pairs_neighbours, each.backwards) for each in rotary.rotations()}
+        ways = {(each.pairs_neighbours, each.backwards) for each in rotary.rotations}
         if ways not in ({(False, False)}, {(True, False)}):
             raise ValueError("the model pairs channels in two ways or turns them backwards; no encoding does")
         before = rotary.encoding()

@@ -1,0 +1,228 @@
+import copy
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from tiny_models import (
+    assert_close,
+    assert_differ,
+    causal_lm,
+    fingerprint,
+    generated_logits,
+    gpt2,
+    left_padded,
+    output,
+    real_model,
+    transformers,
+)
+
+from torch_rope import RotaryEmbedding
+from torch_rope.integrations import extend_context, load_pretrained, swap, unpatch
+from torch_rope.integrations.perplexity import final_token_loss
+
+TRAINED, LENGTH = 16, 64
+LONG = torch.randint(3, 128, (2, 40), generator=torch.Generator().manual_seed(3))
+ORIGINAL = {"original_max_position_embeddings": 8}
+LLAMA3 = {"rope_type": "llama3", "factor": 2.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
+YARN = {"rope_type": "yarn", "factor": 2.0, **ORIGINAL}
+
+
+def short_model(model_type="llama", **settings):
+    return causal_lm(model_type, max_position_embeddings=TRAINED, **copy.deepcopy(settings))
+
+
+def extended(model_type="llama", method=None, **settings):
+    model = short_model(model_type, **settings)
+    extend_context(model, LENGTH, method=method)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("llama", {"num_key_value_heads": 2}),
+        ("llama", {"attn_implementation": "eager"}),
+        ("llama", {"rope_parameters": LLAMA3}),
+        ("llama", {"rope_parameters": YARN}),
+        *((name, {}) for name in ("gpt_neox", "phi", "cohere", "qwen3", "granite")),
+    ],
+)
+def test_rectified_equals_the_stock_model_with_far_tokens_moved_to_the_window(model_type, settings):
+    """With one layer, the last token's output depends on its own distances alone."""
+    stock = short_model(model_type, num_hidden_layers=1, **settings)
+    model = extended(model_type, num_hidden_layers=1, **settings)
+    tokens = LONG.repeat(1, 8)  # more than one block of queries
+    ours = output(model, tokens)
+    assert_close(ours[:, :TRAINED], output(stock, tokens[:, :TRAINED]))
+    for last in (TRAINED, 39, 319):
+        moved = (torch.arange(last + 1)[None] - last + TRAINED // 2).clamp(min=0)
+        seen = tokens[:, : last + 1]
+        assert_close(
+            ours[:, last], output(stock, seen, position_ids=moved, attention_mask=seen > 0)[:, -1], 3e-4
+        )
+
+
+def test_rectified_gradients_match_the_stock_model_with_moved_tokens():
+    def gradients(model, **kwargs):
+        model(LONG, attention_mask=LONG > 0, **kwargs).logits[:, -1].square().mean().backward()
+        return [each.grad for each in model.parameters()]
+
+    moved = torch.arange(40)[None].clamp(min=39 - TRAINED // 2)
+    expected = gradients(short_model(num_hidden_layers=1), position_ids=moved)
+    assert_close(gradients(extended(num_hidden_layers=1)), expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}])
+@pytest.mark.parametrize(("model_type", "implementation"), [("llama", "sdpa"), ("gpt_neox", "eager")])
+def test_generation_with_a_cache_and_padding_equals_the_row_alone(model_type, implementation, options):
+    model = extended(model_type, attn_implementation=implementation)
+    for prompt in (LONG[:, :18], LONG):  # the first crosses the trained length while decoding
+        alone = generated_logits(model, {"input_ids": prompt[:1, 6:]}, 8, use_cache=False)
+        assert_close(generated_logits(model, left_padded(prompt), 8, **options)[:1], alone)
+
+
+def test_beam_search_with_a_cache():
+    model = extended()
+    uncached = generated_logits(model, left_padded(LONG), num_beams=3, use_cache=False)
+    assert_close(generated_logits(model, left_padded(LONG), num_beams=3), uncached)
+
+
+def test_cached_keys_keep_their_own_positions():
+    model = extended()
+    positions = torch.stack((torch.arange(40) * 3, torch.arange(40) + 70_000))
+    mask = (torch.arange(40) % torch.tensor([[7], [11]]) != 2).long()
+    expected = output(model, LONG, position_ids=positions, attention_mask=mask)
+    cache = model(LONG[:, :35], position_ids=positions[:, :35], attention_mask=mask[:, :35]).past_key_values
+    cache.crop(-5)
+    cache.reorder_cache(torch.tensor([1, 0]))
+    inputs = {
+        "position_ids": positions.flip(0)[:, 30:],
+        "attention_mask": mask.flip(0),
+        "past_key_values": cache,
+    }
+    real = mask[:, 30:].bool()
+    assert_close(output(model, LONG.flip(0)[:, 30:], **inputs).flip(0)[real], expected[:, 30:][real])
+
+
+def test_half_precision_decoding():
+    model = extended()
+    far = torch.arange(40)[None] + 32_700
+    expected = output(model, LONG, position_ids=far)[:, -1:]
+    cache = model.bfloat16()(LONG[:, :-1], position_ids=far[:, :-1]).past_key_values
+    assert_close(
+        output(model, LONG[:, -1:], position_ids=far[:, -1:], past_key_values=cache).float(), expected, 0.2
+    )
+
+
+def test_packed_rows_are_refused():
+    with pytest.raises(ValueError, match="packed documents"):
+        output(extended(), LONG, position_ids=torch.arange(40)[None] % 20, use_cache=False)
+
+
+def test_layers_that_never_see_far_are_left():
+    model = short_model("smollm3", no_rope_layers=[1, 0])
+    assert "no positions" in extend_context(model, LENGTH).left["model.layers.1.self_attn"]
+    mixed = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
+    model = short_model("qwen2", **mixed)
+    assert list(extend_context(model, LENGTH).changed) == ["model.layers.0.self_attn"]
+    uncached = generated_logits(model, {"input_ids": LONG}, use_cache=False)
+    assert_close(generated_logits(model, {"input_ids": LONG}), uncached)
+    model = short_model("mistral", sliding_window=8)
+    assert not extend_context(model, LENGTH).changed and not hasattr(model.config, "torch_rope")
+
+
+@pytest.mark.parametrize(
+    ("method", "parameters", "max_length"),
+    [
+        ("linear", {"rope_type": "linear", "factor": 4.0}, LENGTH),
+        ("ntk", {"rope_type": "default", "rope_theta": 10_000 * 4 ** (16 / 14)}, LENGTH),
+        ("dynamic", {"rope_type": "dynamic", "factor": 4.0}, TRAINED),
+        ("yarn", {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": TRAINED}, LENGTH),
+    ],
+)
+def test_frequency_methods_are_native(method, parameters, max_length, tmp_path):
+    expected = output(causal_lm(rope_parameters=dict(parameters), max_position_embeddings=max_length), LONG)
+    model = extended(method=method)
+    assert_close(output(model, LONG), expected)
+    model.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert loaded.config.max_position_embeddings == max_length
+    assert_close(output(loaded, LONG), expected)
+    extend_context(loaded, LENGTH)  # starts again from the original, even after stock loading
+    assert torch.equal(output(loaded, LONG), output(extended(), LONG))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "first", "method"),
+    [("llama", None, None), ("llama", RotaryEmbedding(16, interleaved=True), None), ("phi3", None, "yarn")],
+)
+def test_what_is_not_native_loads_only_here(model_type, first, method, tmp_path):
+    model = short_model(model_type)
+    if first is not None:
+        swap(model, first)
+    before = output(model, LONG)
+    extend_context(model, LENGTH, method=method)
+    assert_differ(output(model, LONG), before)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(TypeError):
+        type(model).from_pretrained(tmp_path)
+    loaded = load_pretrained(tmp_path)
+    assert torch.equal(output(loaded, LONG), output(model, LONG))
+    assert (
+        loaded.config.torch_rope == model.config.torch_rope
+        and loaded.config.max_position_embeddings == LENGTH
+    )
+    extend_context(loaded, TRAINED)
+    assert_close(output(loaded, LONG), before)
+
+
+def test_a_second_call_replaces_the_first():
+    model = short_model()
+    for method in ("ntk", "ntk", "rectified", "rectified", "dynamic", "yarn", "linear"):
+        extend_context(model, 2 * LENGTH, method=method)
+        extend_context(model, LENGTH, method=method)
+        assert torch.equal(output(model, LONG), output(extended(method=method), LONG))
+    assert not extend_context(model, TRAINED).changed
+    unpatch(model)
+    assert fingerprint(model) == fingerprint(short_model())
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "message"),
+    [
+        (short_model, {"method": "longrope"}, "must be one of"),
+        (short_model, {"trained_length": 0}, "trained_length=0"),
+        (gpt2, {}, "no rotary module"),
+        (lambda: torch.nn.MultiheadAttention(8, 2), {}, "0 transformers models"),
+        (lambda: short_model(rope_parameters=LLAMA3), {"method": "yarn"}, "scales plain frequencies"),
+        (lambda: short_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), {}, "on the length"),
+        (lambda: short_model("gemma3_text"), {"method": "yarn"}, "settings of their own"),
+        (lambda: short_model("gemma2"), {}, "softcap"),
+        (lambda: short_model("deepseek_v3"), {}, "not simply rotated"),
+        (lambda: short_model("mistral", sliding_window=32), {}, "lies between"),
+    ],
+)
+def test_a_refused_model_is_left_as_it_was(build, options, message):
+    model = build()
+    before = fingerprint(model)
+    with pytest.raises(ValueError, match=message):
+        extend_context(model, LENGTH, **options)
+    assert fingerprint(model) == before
+
+
+def test_final_token_loss_is_the_models_own_loss_on_those_tokens():
+    model, window = causal_lm(), LONG[:1, -30:]
+    labels = window.where(torch.arange(30) >= 20, -100)
+    assert final_token_loss(model, LONG[0], 30, scored=10) == pytest.approx(
+        model(window, labels=labels).loss.item()
+    )
+    with pytest.raises(ValueError, match="longer text"):
+        final_token_loss(model, LONG[0], 41, scored=10)
+
+
+def test_pythia_keeps_its_quality_at_twice_its_length():
+    model, tokenizer = real_model("EleutherAI/pythia-70m")
+    tokens = torch.tensor(tokenizer(topics["specialnames"]).input_ids[:4096])
+    within = final_token_loss(model, tokens, 2048)
+    extend_context(model, 4096)
+    assert final_token_loss(model, tokens, 4096) < within + 0.15

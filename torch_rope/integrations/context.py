@@ -1,0 +1,127 @@
+"""`extend_context`: run a rotary transformers model past its trained length, without training."""
+
+from typing import Any
+
+from torch import nn
+
+from torch_rope import scaling
+from torch_rope.checks import check_int
+from torch_rope.encodings import RotaryEmbedding
+from torch_rope.integrations import stored
+from torch_rope.integrations.editing import all_or_nothing
+from torch_rope.integrations.hf import own_config, whole_model
+from torch_rope.integrations.patching import LENGTH_NOTE, probing_mode
+from torch_rope.integrations.rectify import rectify
+from torch_rope.integrations.report import Report
+from torch_rope.integrations.swap_rotary import RotaryModel
+from torch_rope.integrations.swapping import finish
+
+METHODS = ("rectified", "yarn", "dynamic", "ntk", "linear")
+
+
+def extend_context(
+    model: nn.Module, length: int, *, method: str | None = None, trained_length: int | None = None
+) -> Report:
+    """Make a rotary transformers model work on `length` tokens, in place.
+
+    The default method, "rectified", measured best and changes nothing within the trained length. "yarn",
+    "dynamic", "ntk" and "linear" scale the frequencies, and stock transformers loads their result.
+    `trained_length` corrects a config that claims more. A second call replaces the first.
+    """
+    check_int("length", length)
+    if trained_length is not None:
+        check_int("trained_length", trained_length, minimum=4)
+    method = METHODS[0] if method is None else method
+    if method not in METHODS:
+        raise ValueError(f"method={method!r} must be one of {', '.join(map(repr, METHODS))}")
+    pretrained = whole_model(model)
+    report = Report(f"{type(model).__name__} takes {length:,} tokens.")
+    with all_or_nothing(model):
+        own_config(model)
+        extend(
+            pretrained, {"method": method, "length": int(length), "trained_length": trained_length}, report
+        )
+        if report.changed:
+            finish(pretrained, report)
+    return report
+
+
+def extend(model: Any, settings: dict[str, Any], report: Report) -> None:
+    """`settings` become the record. Those that are missing, as they are not in a saved one, are chosen."""
+    with probing_mode():
+        rotary = RotaryModel(model)
+        rope = _without_extension(rotary)
+        claimed = getattr(rotary.config, "max_position_embeddings", None)
+        if claimed is None:
+            raise ValueError("the model's config has no max_position_embeddings; choose a rule with swap")
+        method, length = settings["method"], settings["length"]
+        trained = settings["trained_length"] or _working_length(rope, claimed)
+        settings = settings | {
+            "trained_length": trained,
+            "max_position_embeddings": claimed,
+            "theta": rope.theta,
+        }
+        if length > trained and method != "rectified":
+            _scale(rotary, rope, method, length, trained, report)
+    if length > trained and method == "rectified":
+        # On pythia-70m, half the trained length beat a quarter, three quarters and merely slowed distances.
+        rectify(rotary, rope, settings.setdefault("window", trained // 2), trained, length, report)
+    if not report.changed:
+        report.notes.append(f"it needs no extension: no distance exceeds the trained {trained:,} tokens")
+    else:
+        rotary.record["context"] = settings
+        if method != "dynamic":  # which reads the trained length from this key
+            _set_max_length(rotary.config, rope, length)
+    rotary.save_record()
+
+
+def _without_extension(rotary: RotaryModel) -> RotaryEmbedding:
+    """Take an earlier call's rule off the model."""
+    rope, earlier = rotary.encoding(), rotary.earlier_context
+    if earlier and earlier["method"] != "rectified":
+        rope = _changed(rope, theta=earlier["theta"], scaling=None)
+    elif "encoding" not in rotary.record:
+        return rope
+    rotary.set_encoding(rope)
+    return rope
+
+
+def _working_length(rope: RotaryEmbedding, claimed: int) -> int:
+    """YaRN is often switched on without raising max_position_embeddings."""
+    rule = rope.scaling
+    return (
+        max(claimed, int(rule.factor * rule.original_length)) if isinstance(rule, scaling.YaRN) else claimed
+    )
+
+
+def _scale(
+    rotary: RotaryModel, rope: RotaryEmbedding, method: str, length: int, trained: int, report: Report
+) -> None:
+    if rope.scaling is not None or rotary.tables.measured or rope.learned_frequencies is not None:
+        raise ValueError(
+            f"method={method!r} scales plain frequencies, and this model has {rope}; "
+            "use method='rectified', or choose the whole rule with swap"
+        )
+    factor = length / trained
+    rule = {
+        "linear": scaling.Linear(factor),
+        "ntk": scaling.NTK(factor),
+        "dynamic": scaling.DynamicNTK(factor, trained),
+        "yarn": scaling.YaRN(factor, trained),
+    }[method]
+    rotary.set_encoding(_changed(rope, scaling=rule))
+    report.changed["rotary settings"] = f"scaled by {rule}"
+    report.notes.append(
+        LENGTH_NOTE if method == "dynamic" else "this also changes the output for short input"
+    )
+    report.needs_fine_tuning = method == "linear"
+
+
+def _set_max_length(config: Any, rope: RotaryEmbedding, length: int) -> None:
+    if isinstance(rope.scaling, scaling.YaRN) and config.rope_parameters.get("factor", 1) is None:
+        config.rope_parameters["factor"] = rope.scaling.factor  # transformers would derive it from the length
+    config.max_position_embeddings = length
+
+
+def _changed(rope: RotaryEmbedding, **changes: Any) -> RotaryEmbedding:
+    return RotaryEmbedding(**stored.settings_of(rope) | changes)
