@@ -1,6 +1,20 @@
 """The `torch-rope` command, and the functions behind it."""
 
 from torch_rope.cli.commands import main
+from torch_rope.cli.comparison import compare
+from torch_rope.cli.extensions import perplexity
+from torch_rope.cli.figures import plot_losses
+from torch_rope.cli.inspection import format_inspection, inspect_config
+from torch_rope.cli.plotting import plot_config
 from torch_rope.cli.tour import demo
 
-__all__ = ["demo", "main"]
+__all__ = [
+    "compare",
+    "demo",
+    "format_inspection",
+    "inspect_config",
+    "main",
+    "perplexity",
+    "plot_config",
+    "plot_losses",
+]

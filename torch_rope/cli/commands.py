@@ -1,14 +1,27 @@
 """Arguments in, one function call, and its result printed."""
 
-import argparse
 import json
 import sys
-from collections.abc import Callable, Sequence
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from torch_rope import __version__
-from torch_rope.cli.terminal import printable
+from torch_rope.checks import import_extra
+from torch_rope.cli.comparison import compare, default_settings, read_settings
+from torch_rope.cli.extensions import perplexity
+from torch_rope.cli.figures import plot_losses
+from torch_rope.cli.files import check_picture_path, read_text
+from torch_rope.cli.inspection import format_inspection, inspect_config
+from torch_rope.cli.plotting import plot_config
+from torch_rope.cli.terminal import printable, table
 from torch_rope.cli.tour import demo
+from torch_rope.config import presets
+from torch_rope.integrations.context import METHODS
+from torch_rope.integrations.hf import import_transformers
+
+# torch reports memory that it cannot allocate as a RuntimeError.
+_REFUSALS = (ValueError, TypeError, OSError, ImportError, RuntimeError, MemoryError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,36 +29,171 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         arguments.run(arguments)
-    except (ValueError, TypeError, OSError, ImportError) as error:
-        print(f"torch-rope {arguments.command}: error: {printable(error)}", file=sys.stderr)
+    except _REFUSALS as error:
+        cause = printable(" ".join(str(error).split()) or type(error).__name__)
+        print(f"torch-rope {arguments.command}: error: {cause}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
     return 0
 
 
-def _demo(arguments: argparse.Namespace) -> None:
-    """Tour the library in a few seconds, offline."""
+def _demo(arguments: Namespace) -> None:
     if arguments.json:
         print(json.dumps(demo(say=lambda line: None)))
     else:
         demo()
 
 
-class _Parser(argparse.ArgumentParser):
+def _inspect(arguments: Namespace) -> None:
+    facts = inspect_config(arguments.source, stack=arguments.stack, **dict(arguments.set))
+    print(json.dumps(facts) if arguments.json else format_inspection(facts))
+
+
+def _plot(arguments: Namespace) -> None:
+    options = {"layer": arguments.layer, "stack": arguments.stack, **dict(arguments.set)}
+    print(f"Wrote {printable(plot_config(arguments.source, arguments.output, **options))}")
+
+
+def _compare(arguments: Namespace) -> None:
+    _check_chart(arguments, arguments.text, arguments.settings)
+    settings = {} if arguments.settings is None else read_settings(arguments.settings)
+    text = None if arguments.text is None else read_text(arguments.text)
+    result = compare(text, settings | dict(arguments.set), device=arguments.device, progress=True)
+    title = f"Loss in nats per byte, on {result['scored_bytes']:,} held-out bytes"
+    _report(result, arguments, _by_length(title, result, "loss", ".3f"), "byte")
+
+
+def _perplexity(arguments: Namespace) -> None:
+    _check_chart(arguments, arguments.text)
+    text = None if arguments.text is None else read_text(arguments.text)
+    if not sys.stderr.isatty():
+        import_transformers().logging.disable_progress_bar()
+    names = ("lengths", "methods", "scored", "passages", "trained_length", "device")
+    result = perplexity(
+        arguments.model, text, progress=True, **{name: vars(arguments)[name] for name in names}
+    )
+    title = f"Perplexity of the same {result['scored_tokens']:,} tokens"
+    reasons = (f"{method}: {printable(reason)}" for method, reason in result["refused"].items())
+    _report(
+        result, arguments, "\n".join([_by_length(title, result, "perplexity", ",.1f"), *reasons]), "token"
+    )
+
+
+def _check_chart(arguments: Namespace, *inputs: str | None) -> None:
+    """Minutes of work should not end in a chart that cannot be written."""
+    if not arguments.no_plot:
+        import_extra("matplotlib", "plot")
+        check_picture_path(arguments.output, inputs)
+
+
+def _by_length(title: str, result: Mapping[str, Any], key: str, style: str) -> str:
+    rows = [["length", *(f"{length:,}" for length in result["lengths"])]]
+    for name, values in result[key].items():
+        rows.append([name, *("unavailable" if value is None else format(value, style) for value in values)])
+    return f"{title}; trained on length {result['trained_length']:,}\n\n{table(rows, numbers_from=1)}"
+
+
+def _report(result: Mapping[str, Any], arguments: Namespace, summary: str, unit: str) -> None:
+    print(json.dumps(result) if arguments.json else summary, flush=True)
+    if not arguments.no_plot:
+        print(f"Wrote {printable(plot_losses(result, arguments.output, unit=unit))}", file=sys.stderr)
+
+
+class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {printable(message)}; see {self.prog} --help\n")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser() -> ArgumentParser:
     parser = _Parser(prog="torch-rope", description="See, compare and look up position encodings.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(run: Callable[[argparse.Namespace], Any]) -> argparse.ArgumentParser:
-        added = commands.add_parser(run.__name__.lstrip("_"), help=run.__doc__, description=run.__doc__)
+    def add(name: str, run: Callable[[Namespace], None], summary: str) -> ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary)
         added.set_defaults(run=run)
         return added
 
-    command(_demo).add_argument("--json", action="store_true", help="print the figures as JSON")
+    _add_json(add("demo", _demo, "Tour the library in a few seconds, offline."))
+
+    command = add("inspect", _inspect, "Say what a config means, and where each value comes from.")
+    _add_source(command)
+    _add_json(command)
+
+    command = add("plot", _plot, "Draw a config's wavelengths, decay and table.")
+    _add_source(command)
+    command.add_argument("--layer", type=_layer, help="only this layer: an index or a layer type")
+    _add_output(command, "encoding.png")
+
+    command = add("compare", _compare, "Train a small model with each encoding, and test it on longer input.")
+    command.add_argument("--settings", metavar="FILE", help="a JSON object with the settings to change")
+    defaults = " ".join(f"{name}={json.dumps(value)}" for name, value in default_settings().items())
+    _add_set(command, f"change one setting. The defaults: {defaults}")
+    _add_measurement(command, "compare.png")
+
+    command = add("perplexity", _perplexity, "Measure a real model under each way of extending its context.")
+    command.add_argument(
+        "model", metavar="MODEL", help="a rotary causal language model: a folder or a Hub id"
+    )
+    command.add_argument(
+        "--lengths", type=int, nargs="+", metavar="N", help="default: 1, 2 and 4 times its own"
+    )
+    command.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS, help="default: all")
+    command.add_argument("--scored", type=int, default=512, metavar="N", help="tokens scored (default: 512)")
+    command.add_argument(
+        "--passages", type=int, default=1, metavar="N", help="passages averaged (default: 1)"
+    )
+    command.add_argument("--trained-length", type=int, metavar="N", help="if the config claims another")
+    _add_measurement(command, "perplexity.png")
     return parser
+
+
+def _add_source(command: ArgumentParser) -> None:
+    command.add_argument(
+        "source",
+        metavar="SOURCE",
+        help=f"a config.json, its folder, a Hub id or one of: {', '.join(presets())}",
+    )
+    command.add_argument(
+        "--stack", choices=("encoder", "decoder"), default="encoder", help="for models that have both"
+    )
+    _add_set(command, "override an argument of the encoding, such as theta=5e5 or interleaved=true")
+
+
+def _add_measurement(command: ArgumentParser, chart: str) -> None:
+    command.add_argument("--text", metavar="FILE", help="UTF-8 text (default: Python's language reference)")
+    command.add_argument("--device", default="cpu", help="such as cuda (default: cpu)")
+    _add_output(command, chart)
+    command.add_argument("--no-plot", action="store_true", help="write no chart, and so need no matplotlib")
+    _add_json(command)
+
+
+def _add_set(command: ArgumentParser, summary: str) -> None:
+    command.add_argument(
+        "--set", type=_setting, action="append", default=[], metavar="NAME=JSON", help=summary
+    )
+
+
+def _add_output(command: ArgumentParser, default: str) -> None:
+    command.add_argument(
+        "-o", "--output", metavar="FILE", default=default, help=f".png, .svg or .pdf (default: {default})"
+    )
+
+
+def _add_json(command: ArgumentParser) -> None:
+    command.add_argument("--json", action="store_true", help="print the figures as JSON")
+
+
+def _layer(text: str) -> int | str:
+    return int(text) if text.removeprefix("-").isdecimal() else text
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        raise ArgumentTypeError(
+            f"{text!r} must be a name, '=' and a JSON value such as 2, true or [\"rotary\"]"
+        ) from None

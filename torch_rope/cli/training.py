@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -42,17 +43,11 @@ class Training:
         return self.dim // self.num_heads
 
 
-def _learned(run: Training) -> LearnedEmbedding:
-    table = LearnedEmbedding(run.length, run.dim)
-    nn.init.normal_(table.weight)  # as large as the token embeddings, which would drown GPT-2's 0.02
-    return table
-
-
 # Shaw's and T5's last entry must occur in training, since it serves every longer distance.
 ENCODINGS: dict[str, Callable[[Training], PositionEncoding | None]] = {
     "none": lambda run: None,
     "sinusoidal": lambda run: SinusoidalEmbedding(run.dim),
-    "learned": _learned,
+    "learned": lambda run: LearnedEmbedding(run.length, run.dim),
     "rotary": lambda run: RotaryEmbedding(run.head_dim),
     "xpos": lambda run: XPos(run.head_dim, scale_base=run.length / 2),
     "alibi": lambda run: ALiBi(run.num_heads),
@@ -61,6 +56,19 @@ ENCODINGS: dict[str, Callable[[Training], PositionEncoding | None]] = {
     ),
     "shaw": lambda run: ShawRelative(run.head_dim, run.length // 4),
 }
+
+
+def check_device(name: str) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    present = ["cpu"]
+    if accelerator is not None:
+        present += [
+            accelerator.type,
+            *(f"{accelerator.type}:{i}" for i in range(torch.accelerator.device_count())),
+        ]
+    if str(name) not in present:
+        raise ValueError(f"device={name!r} is not available; choose from {', '.join(present)}")
+    return torch.device(name)
 
 
 def new_model(name: str, run: Training, vocab_size: int) -> Transformer:
@@ -81,7 +89,7 @@ def next_token_loss(model: Transformer, inputs: Tensor, targets: Tensor) -> Tens
 def train(model: Transformer, batches: Batches, run: Training, label: str | None = None) -> None:
     """Adam with a warm-up and a linear decay. `batches` draws inputs and targets from a seeded generator."""
     tables, others = _split_parameters(model)
-    groups = [{"params": tables, "lr": run.table_learning_rate}, {"params": others}]
+    groups: list[dict[str, Any]] = [{"params": tables, "lr": run.table_learning_rate}, {"params": others}]
     optimizer = torch.optim.Adam(groups, run.learning_rate, betas=(0.9, 0.95), fused=True)
     warmup = max(run.steps // 20, 1)
     schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -97,7 +105,10 @@ def train(model: Transformer, batches: Batches, run: Training, label: str | None
 
 
 def _split_parameters(model: Transformer) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
-    """Tables hold values near 1, and would hardly move at the rate that suits a projection."""
+    """Token embeddings are near 1 in size, and a position table or a score bias must grow to match them.
+
+    At a projection's rate it would not get there, which would favour encodings with nothing to learn.
+    """
     owners = (module for module in model.modules() if isinstance(module, nn.Embedding | PositionEncoding))
     tables = dict.fromkeys(parameter for module in owners for parameter in module.parameters())
     return list(tables), [parameter for parameter in model.parameters() if parameter not in tables]

@@ -1,0 +1,91 @@
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+from torch_rope.cli import format_inspection, inspect_config
+from torch_rope.config import presets
+
+LLAMA = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 2, "max_position_embeddings": 512}
+
+
+def plain_wavelengths(theta, width):
+    return [math.tau * theta ** (2 * pair / width) for pair in range(width // 2)]
+
+
+def waves(source, group=0):
+    return inspect_config(source)["layers"][group]["waves"]
+
+
+@pytest.mark.parametrize("preset", presets())
+def test_every_preset_prints_as_text_and_json(shell, preset):
+    assert shell.json("inspect", preset)["model_type"] in shell.output("inspect", preset)
+
+
+def test_wavelengths_follow_the_formula():
+    expected, found = plain_wavelengths(1e6, 128), waves("qwen3-8b")
+    assert found["wavelengths"] == pytest.approx([expected[0], expected[-1]])
+    assert found["pairs_without_a_turn"] == sum(length > 40_960 for length in expected)
+    assert found["wavelengths_before_scaling"] is None
+
+
+def test_turns_are_counted_before_the_extension():
+    expected, found = plain_wavelengths(5e5, 128), waves("llama-3.1-8b")
+    assert found["wavelengths"] == pytest.approx([expected[0], 8 * expected[-1]])
+    assert found["wavelengths_before_scaling"] == pytest.approx([expected[0], expected[-1]])
+    assert found["pairs_without_a_turn"] == sum(length > 8192 for length in expected)
+
+
+def test_a_rule_that_reads_the_length_is_shown_past_its_threshold():
+    assert waves("phi-3.5-mini")["wavelengths"][1] == pytest.approx(64.84 * plain_wavelengths(1e4, 96)[-1])
+    dynamic = waves(LLAMA | {"rope_scaling": {"rope_type": "dynamic", "factor": 2}})
+    assert dynamic["wavelengths"][1] == pytest.approx(3 * plain_wavelengths(1e4, 32)[-1])
+
+
+def test_pairs_that_stand_still_have_no_wavelength():
+    found = waves({"model_type": "gemma4_text"}, group=1)
+    assert (found["still_pairs"], found["pairs"]) == (192, 256)
+    assert found["wavelengths"][1] == pytest.approx(plain_wavelengths(1e6, 512)[63])
+
+
+@pytest.mark.parametrize(("family", "longest"), [("marian", 1e4 ** (14 / 16)), ("m2m_100", 1e4)])
+def test_sinusoidal_wavelengths(family, longest):
+    found = waves({"model_type": family, "d_model": 16})
+    assert found["wavelengths"] == pytest.approx([math.tau, math.tau * longest])
+
+
+def test_text_says_which_layers_differ_and_who_gave_each_value(shell):
+    text = shell.output("inspect", "gemma-3-4b", "--set", "rotary_dim=64")
+    lines = [" ".join(line.split()) for line in text.splitlines()]
+    assert "Layers 5, 11, 17, 23, 29 (full_attention)" in lines
+    assert "theta 1,000,000 file" in lines and "rotary_dim 64 override" in lines
+    assert "interleaved false: channel i pairs with i + 32 family default" in lines
+    assert "no position encoding" in format_inspection(inspect_config({"model_type": "smollm3"}))
+    assert inspect_config({"model_type": "llama"})["origins"]["max_length"] == "family"
+
+
+def test_yarn_shows_its_attention_factor():
+    factors = inspect_config("qwen3-8b-yarn")["layers"][0]["factors"]
+    assert factors == {"attention_factor": pytest.approx(1 + 0.1 * math.log(4))}
+
+
+def test_an_unknown_family_is_settled_by_an_override_and_stays_text(shell):
+    Path("config.json").write_text(json.dumps(LLAMA | {"model_type": "new\x1b[2J\n"}))
+    assert "interleaved=" in shell.error("inspect", ".")
+    assert r"new\x1b[2J\n" in shell.output("inspect", ".", "--set", "interleaved=true")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["./absent.json"], "is not a file"),
+        (["broken.json"], "not valid JSON"),
+        (["qwen3-8b", "--set", "theta"], "a JSON value"),
+        (["qwen3-8b", "--set", "theta=-1"], "theta=-1"),
+        (["qwen3-8b", "--set", "base=1"], "base= is not an argument"),
+    ],
+)
+def test_bad_input(shell, arguments, cause):
+    Path("broken.json").write_text("{")
+    assert cause in shell.error("inspect", *arguments)

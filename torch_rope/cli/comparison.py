@@ -1,0 +1,149 @@
+"""`torch-rope compare`: the same small model trained with each encoding, then tested on longer input."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from torch_rope.attention import Transformer
+from torch_rope.checks import check_int, check_number
+from torch_rope.cli.files import FilePath, python_reference, read_text
+from torch_rope.cli.training import ENCODINGS, Training, check_device, new_model, next_token_loss, train
+from torch_rope.config.source import _preset_folder
+from torch_rope.config.values import brief
+from torch_rope.encodings import LearnedEmbedding
+
+_BYTE_VALUES = 256
+_MAX_SETTINGS_CHARACTERS = 2**16
+_MAX_MULTIPLE = 1024
+_BYTES_PER_TEST_BATCH = 4096
+_HELD_OUT_SHARE = 5  # at most one part of the text in this many
+_RANGES = {
+    "held_out_bytes": (1, 2**28),
+    "dim": (2, 2**13),
+    "num_heads": (1, 256),
+    "num_layers": (1, 256),
+    "length": (8, 2**17),
+    "batch_size": (1, 2**16),
+    "steps": (1, 10**8),
+    "seed": (0, 2**32),
+}
+
+
+def compare(
+    text: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    device: str = "cpu",
+    progress: bool = False,
+) -> dict[str, Any]:
+    """Held-out loss, in nats per byte, for each encoding at each multiple of the trained length.
+
+    `settings` replace values of `default_settings()`. Every encoding gets the same initial weights and the
+    same batches, and every length is scored on the same bytes. A loss is None past a learned table's end.
+
+    >>> result = compare(settings={"encodings": ["learned"], "multiples": [1, 2], "steps": 1})
+    >>> result["lengths"], [loss is None for loss in result["loss"]["learned"]]
+    ([64, 128], [False, True])
+    """
+    settings, target = _checked(settings or {}), check_device(device)
+    run = Training(**{field.name: settings[field.name] for field in fields(Training)})
+    lengths = [run.length * multiple for multiple in sorted(set(settings["multiples"]))]
+    seen, held_out = _split(python_reference() if text is None else text, lengths, settings["held_out_bytes"])
+    loss = {}
+    for name in dict.fromkeys(settings["encodings"]):
+        model = new_model(name, run, _BYTE_VALUES).to(target)
+        train(model, partial(_training_batch, seen, run), run, name if progress else None)
+        loss[name] = [_held_out_loss(model, held_out, length) for length in lengths]
+        if not all(math.isfinite(value or 0.0) for value in loss[name]):
+            raise ValueError(f"training with {name!r} diverged; lower learning_rate or table_learning_rate")
+    return {
+        "trained_length": run.length,
+        "lengths": lengths,
+        "loss": loss,
+        "training_bytes": len(seen),
+        "scored_bytes": held_out[:, 1:].numel(),
+        "settings": settings,
+    }
+
+
+def default_settings() -> dict[str, Any]:
+    return read_settings(_preset_folder() / "experiments" / "compare.json")
+
+
+def read_settings(path: FilePath) -> dict[str, Any]:
+    text = read_text(path, _MAX_SETTINGS_CHARACTERS)
+    try:
+        settings = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON ({error})") from error
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path} holds a JSON {type(settings).__name__}; settings are a JSON object")
+    return settings
+
+
+def _checked(changes: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = default_settings()
+    if unknown := [name for name in changes if name not in defaults]:
+        raise ValueError(f"{brief(unknown[0])} is not a setting; the settings are {', '.join(defaults)}")
+    settings = {**defaults, **changes}
+    for name, (minimum, maximum) in _RANGES.items():
+        check_int(name, settings[name], minimum, maximum)
+    for name in ("learning_rate", "table_learning_rate"):
+        check_number(name, settings[name])
+    for name in ("encodings", "multiples"):
+        if not isinstance(settings[name], list | tuple) or not settings[name]:
+            raise ValueError(f"{name}={brief(settings[name])} must be a list with at least one item")
+    for multiple in settings["multiples"]:
+        check_int("a multiple", multiple, maximum=_MAX_MULTIPLE)
+    for name in settings["encodings"]:
+        if not isinstance(name, str) or name not in ENCODINGS:
+            raise ValueError(f"{brief(name)} is not an encoding; choose from {', '.join(ENCODINGS)}")
+    if settings["dim"] % (2 * settings["num_heads"]):
+        raise ValueError(
+            f"dim={settings['dim']} must be a multiple of twice num_heads={settings['num_heads']}, "
+            "so that each head has whole pairs"
+        )
+    return settings
+
+
+def _split(text: str, lengths: list[int], held_out_bytes: int) -> tuple[Tensor, Tensor]:
+    """The bytes to train on, and held-out rows that every length divides, each with a last target byte.
+
+    The rows are spread evenly through the text, so that they do not all come from its last chapter.
+    """
+    content, span = bytearray(text, "utf-8"), math.lcm(*lengths)
+    if len(content) < (needed := _HELD_OUT_SHARE * (span + 1)):
+        raise ValueError(
+            f"the text has {len(content):,} bytes, and testing at lengths {brief(lengths)} needs {needed:,}; "
+            "give a longer text, or lower length or multiples"
+        )
+    count = min(max(held_out_bytes // span, 1), len(content) // needed)
+    data = torch.frombuffer(content, dtype=torch.uint8)
+    parts = data[: len(data) // count * count].view(count, -1)
+    return parts[:, : -span - 1].flatten(), parts[:, -span - 1 :]
+
+
+def _training_batch(data: Tensor, run: Training, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    starts = torch.randint(len(data) - run.length, (run.batch_size, 1), generator=generator)
+    rows = data[starts + torch.arange(run.length + 1)]
+    return rows[:, :-1], rows[:, 1:]
+
+
+@torch.no_grad()
+def _held_out_loss(model: Transformer, rows: Tensor, length: int) -> float | None:
+    if isinstance(model.input_encoding, LearnedEmbedding) and length > model.input_encoding.max_positions:
+        return None
+    inputs, targets = (
+        rearrange(side, "row (window length) -> (row window) length", length=length)
+        for side in (rows[:, :-1], rows[:, 1:])
+    )
+    size = max(_BYTES_PER_TEST_BATCH // length, 1)
+    batches = zip(inputs.split(size), targets.split(size), strict=True)
+    return sum(next_token_loss(model, x, y).item() * len(x) for x, y in batches) / len(inputs)

@@ -1,0 +1,69 @@
+"""What all pictures share, and the chart of loss against length. matplotlib is imported on first use."""
+
+import textwrap
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch_rope.checks import import_extra
+from torch_rope.cli.files import FilePath, check_picture_path, write_whole
+from torch_rope.cli.terminal import printable
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+# Okabe and Ito's colours, which stay distinct for colour-blind readers.
+BLUE, RED, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#777777"
+_COLOURS = (GREY, "#e69f00", "#000000", BLUE, "#56b4e9", RED, GREEN, "#cc79a7")
+_MARKERS = "osDv^PX*"
+
+
+def new_figure(width: float, height: float, title: str | None = None) -> "Figure":
+    """Sizes are in inches. The title is shown as it is, and never read as mathtext."""
+    import_extra("matplotlib", "plot")
+    from matplotlib.figure import Figure
+
+    figure = Figure((width, height), dpi=100, layout="constrained")
+    if title:
+        lines = textwrap.wrap(printable(title), int(9 * width), max_lines=2)
+        figure.suptitle("\n".join(lines), parse_math=False, usetex=False, fontweight="bold")
+    return figure
+
+
+def label(axes: "Axes", title: str, x: str, y: str) -> None:
+    axes.set_title(title, fontsize=11, parse_math=False, usetex=False)
+    axes.set(xlabel=x, ylabel=y)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def save(figure: "Figure", output: FilePath) -> Path:
+    path = check_picture_path(output)
+    write_whole(path, figure.savefig)
+    return path
+
+
+def plot_losses(result: Mapping[str, Any], output: FilePath, *, unit: str = "byte") -> Path:
+    """Chart a result of `compare` or `perplexity`. A second panel enlarges the lowest curves, if need be."""
+    lengths = result["lengths"]
+    curves = {
+        name: {length: loss for length, loss in zip(lengths, losses, strict=True) if loss is not None}
+        for name, losses in result["loss"].items()
+    }
+    values = [loss for curve in curves.values() for loss in curve.values()]
+    low, high = min(values, default=0.0), max(values, default=0.0)
+    enlarge = high > 1.5 * low
+    figure = new_figure(10 if enlarge else 7, 4, f"Loss by length, trained on {result['trained_length']:,}")
+    panels = figure.subplots(1, 1 + enlarge, squeeze=False)[0]
+    for axes, title in zip(panels, ("All", "The lowest, enlarged") if enlarge else ("",), strict=True):
+        for index, (name, curve) in enumerate(curves.items()):
+            colour, marker = _COLOURS[index % len(_COLOURS)], _MARKERS[index % len(_MARKERS)]
+            axes.plot(list(curve), list(curve.values()), color=colour, marker=marker, label=name)
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(lengths, [f"{length:,}" for length in lengths])
+        axes.grid(alpha=0.25)
+        label(axes, title, f"length ({unit}s)", f"loss (nats per {unit})")
+    if enlarge:
+        panels[1].set_ylim(0.99 * low, 1.15 * low)
+    figure.legend(handles=panels[0].lines, loc="outside right center", frameon=False)
+    return save(figure, output)

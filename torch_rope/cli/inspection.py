@@ -1,0 +1,139 @@
+"""`torch-rope inspect`: what a config really means."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from torch import Tensor
+
+from torch_rope.cli.terminal import printable, table
+from torch_rope.cli.waves import Waves, wavelengths, waves_of
+from torch_rope.config import Source
+from torch_rope.config.loader import describe_values, read_values
+from torch_rope.scaling import Scaling
+
+_ORIGINS = {"file": "file", "family": "family default", "override": "override"}
+_DERIVED = "derived"
+
+
+def inspect_config(source: Source, *, stack: str = "encoder", **overrides: Any) -> dict[str, Any]:
+    """The config's `Description` as a dict, with the wavelengths of each distinct layer.
+
+    >>> inspect_config("qwen3-8b")["layers"][0]["waves"]["pairs_without_a_turn"]
+    23
+    """
+    values = read_values(source, stack)
+    description = describe_values(values, overrides)
+    facts = description.to_dict()
+    facts["origins"] = {
+        "depth": values.origin("num_hidden_layers", "layer_types"),
+        "max_length": values.origin("max_position_embeddings"),
+    }
+    for listed, (layer, _) in zip(facts["layers"], description.groups(), strict=True):
+        waves = waves_of(layer.recipe, description)
+        listed["factors"] = _factors(layer.recipe.settings.get("scaling") if layer.recipe else None)
+        listed["waves"] = waves and _wave_facts(waves, description.trained_length)
+    return facts
+
+
+def _factors(rule: Scaling | None) -> dict[str, float]:
+    """What a scaling rule does besides changing the frequencies."""
+    if rule is None:
+        return {}
+    factors = {"attention_factor": rule.table_factor(), "softmax_scale_factor": rule.softmax_factor()}
+    return {name: factor for name, factor in factors.items() if factor != 1}
+
+
+def _wave_facts(waves: Waves, trained_length: int | None) -> dict[str, Any]:
+    too_slow = None if trained_length is None else int((wavelengths(waves.trained) > trained_length).sum())
+    return {
+        "pairs": len(waves.plain),
+        "wavelengths": _extremes(waves.scaled),
+        "wavelengths_before_scaling": _extremes(waves.plain) if waves.is_scaled else None,
+        "pairs_without_a_turn": too_slow,
+        "still_pairs": int((waves.scaled == 0).sum()),
+    }
+
+
+def _extremes(frequencies: Tensor) -> list[float] | None:
+    turning = wavelengths(frequencies[frequencies > 0])
+    return [turning.min().item(), turning.max().item()] if len(turning) else None
+
+
+def format_inspection(facts: dict[str, Any]) -> str:
+    """The result of `inspect_config`, for reading."""
+    blocks = [table(_model_rows(facts))]
+    for layer in facts["layers"]:
+        title = layer_title(layer["type"], layer["indices"], len(facts["layers"]))
+        lines = [title, table(_layer_rows(layer, facts["trained_length"]), indent=2)]
+        blocks.append("\n".join(lines + [f"  Note: {printable(note)}" for note in layer["notes"]]))
+    return "\n\n".join(blocks)
+
+
+def layer_title(layer_type: str, indices: list[int], distinct_layers: int) -> str:
+    return "All layers" if distinct_layers == 1 else f"Layers {_ranges(indices)} ({printable(layer_type)})"
+
+
+def _model_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
+    yield "model type", facts["model_type"] or "not given; read as Llama", ""
+    yield "encoding", facts["kind"].replace("_", " "), ""
+    if facts["depth"]:
+        yield "layers", _text(facts["depth"]), _ORIGINS[facts["origins"]["depth"]]
+    if facts["max_length"]:
+        yield "longest context", _text(facts["max_length"]), _ORIGINS[facts["origins"]["max_length"]]
+    if facts["trained_length"] != facts["max_length"]:
+        yield "trained length", _text(facts["trained_length"]), "scaling rule"
+
+
+def _layer_rows(layer: dict[str, Any], trained_length: int | None) -> Iterator[tuple[str, str, str]]:
+    if layer["kind"] == "none":
+        yield "no position encoding", "", ""
+    for name, value in layer["settings"].items():
+        origin = _ORIGINS[layer["origins"][name]]
+        if name == "scaling" and value:
+            yield name, value["rule"], origin
+            details = {key: each for key, each in value.items() if key != "rule" and each is not None}
+            yield from ((f"  {key}", _text(each), "") for key, each in details.items())
+        else:
+            yield name, _setting_text(name, layer), origin
+    yield from ((name, f"{factor:.4f}", _DERIVED) for name, factor in layer["factors"].items())
+    if waves := layer["waves"]:
+        for key in ("wavelengths", "wavelengths_before_scaling"):
+            if waves[key]:
+                shortest, longest = waves[key]
+                yield key.replace("_", " "), f"{shortest:,.1f} to {longest:,.0f} tokens", _DERIVED
+        if waves["still_pairs"]:
+            yield "pairs that stand still", f"{waves['still_pairs']} of {waves['pairs']}", _DERIVED
+        if trained_length:
+            count = f"{waves['pairs_without_a_turn']} of {waves['pairs']}, in {trained_length:,} tokens"
+            yield "pairs with no full turn", count, _DERIVED
+
+
+def _setting_text(name: str, layer: dict[str, Any]) -> str:
+    settings, value = layer["settings"], layer["settings"][name]
+    if name == "interleaved" and layer["kind"] == "rotary":
+        half = (settings["rotary_dim"] or settings["head_dim"]) // 2
+        return "true: channel 2i pairs with 2i + 1" if value else f"false: channel i pairs with i + {half}"
+    if name == "axes" and value:
+        return " + ".join(str(count) for _, count in sorted(Counter(value).items())) + " pairs"
+    return _text(value)
+
+
+def _text(value: Any) -> str:
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float):
+        return f"{value:,.12g}"
+    if isinstance(value, list | tuple) and value:
+        return f"{len(value)} values, {_text(value[0])} to {_text(value[-1])}"
+    return str(value)
+
+
+def _ranges(indices: list[int]) -> str:
+    """
+    >>> _ranges([0, 1, 2, 5, 7, 8])
+    '0-2, 5, 7-8'
+    """
+    runs = ([index for _, index in run] for _, run in groupby(enumerate(indices), lambda at: at[1] - at[0]))
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

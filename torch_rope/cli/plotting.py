@@ -1,0 +1,144 @@
+"""`torch-rope plot`: a config's encoding as a picture."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from torch_rope.cli.figures import BLUE, GREY, RED, label, new_figure, save
+from torch_rope.cli.files import FilePath, check_picture_path
+from torch_rope.cli.inspection import layer_title
+from torch_rope.cli.waves import Waves, wavelengths, waves_of
+from torch_rope.config import Description, Recipe, Source, describe
+from torch_rope.encodings import ALiBi, T5Bias
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import SubFigure
+
+MAX_ROWS = 6
+_TABLE_POSITIONS = 200  # about one per pixel; more would alias the fast pairs
+_DECAY_POINTS, _DISTANCES_PER_POINT = 48, 64
+_DEFAULT_REACH = 4096
+
+
+def plot_config(
+    source: Source,
+    output: FilePath = "encoding.png",
+    *,
+    layer: int | str | None = None,
+    stack: str = "encoder",
+    **overrides: Any,
+) -> Path:
+    """Write a PNG, SVG or PDF with one row of panels for each distinct encoding, or for `layer` alone."""
+    check_picture_path(output, [source])
+    description = describe(source, stack=stack, **overrides)
+    rows = _rows(description, layer)
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else description.model_type
+    width = 12 if description.kind in ("rotary", "sinusoidal") else 7
+    figure = new_figure(width, 0.3 + 3.7 * len(rows), name)
+    for row, (title, recipe) in zip(figure.subfigures(len(rows), squeeze=False)[:, 0], rows, strict=True):
+        row.suptitle(title, fontsize=10, color=GREY, parse_math=False, usetex=False)
+        _draw(row, recipe, description)
+    return save(figure, output)
+
+
+def _rows(description: Description, layer: int | str | None) -> list[tuple[str, Recipe]]:
+    if description.kind == "learned":
+        raise ValueError("this model's positions are a learned table, and a config does not hold its values")
+    if layer is not None:
+        found = [(f"Layer {layer}", description.recipe(layer))]
+    else:
+        groups = description.groups()
+        found = [(layer_title(each.type, indices, len(groups)), each.recipe) for each, indices in groups]
+    rows = [(title, recipe) for title, recipe in found if recipe is not None]
+    if not rows:
+        raise ValueError(f"{'this model' if layer is None else f'layer={layer!r}'} has no encoding to plot")
+    if len(rows) > MAX_ROWS:
+        raise ValueError(f"the layers have {len(rows)} encodings and a picture holds {MAX_ROWS}; pass layer=")
+    return rows
+
+
+def _draw(row: "SubFigure", recipe: Recipe, description: Description) -> None:
+    if waves := waves_of(recipe, description):
+        left, middle, right = row.subplots(1, 3)
+        _draw_wavelengths(left, waves, description)
+        _draw_decay(middle, waves, description.max_length or _DEFAULT_REACH)
+        _draw_table(right, waves)
+    elif recipe.kind == "alibi":
+        _draw_slopes(row.subplots(), ALiBi(**recipe.settings))
+    else:
+        _draw_buckets(row.subplots(), T5Bias(**recipe.settings))
+
+
+def _curves(waves: Waves) -> list[tuple[Tensor, str | None, str]]:
+    if waves.is_scaled:
+        return [(waves.plain, "before scaling", BLUE), (waves.scaled, "after scaling", RED)]
+    return [(waves.plain, None, BLUE)]
+
+
+def _draw_wavelengths(axes: "Axes", waves: Waves, description: Description) -> None:
+    for frequencies, name, colour in _curves(waves):
+        axes.semilogy(wavelengths(frequencies).tolist(), ".-", markersize=4, color=colour, label=name)
+    trained, longest = description.trained_length, description.max_length
+    if waves.is_scaled:
+        axes.legend(loc="lower right", frameon=False, fontsize=9)
+    if longest and longest != trained:
+        _mark_length(axes, longest, "longest context", above=True)
+    if trained:
+        _mark_length(axes, trained, "trained length", above=longest == trained)
+    label(axes, "Wavelength of each pair", "pair", "tokens per turn")
+
+
+def _mark_length(axes: "Axes", length: int, name: str, above: bool) -> None:
+    axes.axhline(length, color=GREY, linestyle="--", linewidth=1)
+    axes.annotate(
+        f"{name}, {length:,}",
+        (0, length),
+        xytext=(4, 3 if above else -11),
+        xycoords=axes.get_yaxis_transform(),
+        textcoords="offset points",
+        fontsize=9,
+        bbox={"color": "white", "alpha": 0.8, "pad": 0},
+    )
+
+
+def decay_bound(frequencies: Tensor, distances: Tensor) -> Tensor:
+    """The factor in the upper bound on a score (Su et al. 2021) that depends on distance; 1 at distance 0."""
+    partial_sums = torch.exp(1j * distances[..., None] * frequencies).cumsum(-1)
+    return partial_sums.abs().mean(-1) / ((len(frequencies) + 1) / 2)
+
+
+def _draw_decay(axes: "Axes", waves: Waves, reach: int) -> None:
+    # Each point is a mean over nearby distances: single samples of the fast pairs would look like noise.
+    steps = torch.linspace(0, 1, _DECAY_POINTS * _DISTANCES_PER_POINT, dtype=torch.float64)
+    distances = (float(reach) ** steps).view(_DECAY_POINTS, -1)
+    for frequencies, _, colour in _curves(waves):
+        bound = decay_bound(frequencies, distances)
+        axes.semilogx(distances.mean(1).tolist(), bound.mean(1).tolist(), color=colour)
+    axes.set_ylim(0, 1.05)
+    label(axes, "Long-range decay", "distance (tokens)", "upper bound on a score, relative")
+
+
+def _draw_table(axes: "Axes", waves: Waves) -> None:
+    angles = torch.arange(_TABLE_POSITIONS)[:, None] * waves.scaled
+    image = axes.imshow(
+        angles.sin().numpy(), aspect="auto", cmap="RdBu_r", vmin=-1, vmax=1, interpolation="nearest"
+    )
+    axes.figure.colorbar(image, ticks=[-1, 0, 1])
+    label(axes, "The table's sines", "pair", "position")
+
+
+def _draw_slopes(axes: "Axes", alibi: ALiBi) -> None:
+    axes.semilogy(alibi.slopes.tolist(), "o", color=BLUE)
+    axes.locator_params("x", integer=True)
+    label(axes, "ALiBi: what each token of distance takes off the score", "head", "slope")
+
+
+def _draw_buckets(axes: "Axes", bias: T5Bias) -> None:
+    reach = bias.max_distance * 5 // 4
+    distances = torch.arange(-reach, reach + 1 if bias.bidirectional else 1)
+    axes.step(distances.tolist(), bias.buckets(distances).tolist(), where="mid", color=BLUE)
+    label(axes, "Distances in one bucket share a learned bias", "key position - query position", "bucket")

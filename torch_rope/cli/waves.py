@@ -1,0 +1,54 @@
+"""The frequencies of a recipe, as `inspect` and `plot` both see them."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torch_rope.config import Description, Recipe
+from torch_rope.encodings import RotaryEmbedding, SinusoidalEmbedding
+
+
+@dataclass(frozen=True)
+class Waves:
+    """Radians per position for each pair: before any scaling rule, at the longest context, and as trained."""
+
+    plain: Tensor
+    scaled: Tensor
+    trained: Tensor
+
+    @property
+    def is_scaled(self) -> bool:
+        return not torch.equal(self.plain, self.scaled)
+
+
+def waves_of(recipe: Recipe | None, description: Description) -> Waves | None:
+    """None for an encoding that has no frequencies."""
+    if recipe is None or recipe.kind not in ("rotary", "sinusoidal"):
+        return None
+    if recipe.kind == "sinusoidal":
+        plain = _sinusoidal_frequencies(recipe)
+        return Waves(plain, plain, plain)
+    rope = RotaryEmbedding(**recipe.settings)
+    plain = RotaryEmbedding(**dict(recipe.settings, scaling=None)).frequencies()
+    # A dynamic rule starts at the config's maximum, and is meant to reach `factor` times as far.
+    length = description.max_length
+    if length and length == description.trained_length:
+        length *= getattr(rope.scaling, "factor", 1)
+    scaled = rope.frequencies(length)
+    # A rule with no original length does not say what came before, so the config's length goes with it.
+    trained = plain if hasattr(rope.scaling, "original_length") else scaled
+    return Waves(*(values.detach().abs().flatten() for values in (plain, scaled, trained)))
+
+
+def wavelengths(frequencies: Tensor) -> Tensor:
+    """Tokens per turn; infinite for a pair that stands still."""
+    return math.tau / frequencies
+
+
+def _sinusoidal_frequencies(recipe: Recipe) -> Tensor:
+    """A frequency is the angle at position 1."""
+    encoding = SinusoidalEmbedding(**dict(recipe.settings, interleaved=True, index_offset=0))
+    row = encoding.rows(torch.ones(1, dtype=torch.float64), dtype=torch.float64)[0]
+    return torch.atan2(row[:-1:2], row[1::2])
