@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from benchmarks import rotation
+from benchmarks import attention, corners, rotation
 
 SUITES = {
     "forward": (partial(rotation.plain, backward=False), [1, 16, 128, 512, 4096, 32768]),
@@ -19,6 +19,10 @@ SUITES = {
     "norm": (rotation.with_norm, [1, 128, 512, 4096]),
     "variants": (rotation.variants, [1, 512, 4096]),
     "routes": (rotation.other_routes, [1, 24, 700, 4096]),
+    "decode": (attention.decode, [4096, 16384]),
+    "forms": (attention.forms, [1024, 10240]),
+    "corners": (corners.corners, [7, 300, 3000]),
+    "costs": (corners.costs, [4096]),
 }
 
 
@@ -33,7 +37,9 @@ def hardware(device: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all")
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all"
+    )
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--tokens", type=int, nargs="+", help="lengths to time, in place of each suite's own")
     arguments = parser.parse_args()

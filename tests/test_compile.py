@@ -134,7 +134,7 @@ def test_compiled_training_with_masks(name, case):
         options = {
             "window": {},
             "padded": {"attention_mask": (torch.arange(seq) > 1).long()[None].clone()},
-            "packed": {"cu_seqlens": torch.tensor([*range(0, seq, 3 if seq < 50 else 40), seq])},
+            "packed": {"cu_seqlens": torch.tensor([*range(0, seq, 1 if seq < 8 else 5), seq])},
         }[case]
         assert_same_with_gradients([compiled(x, **options)], [block(x, **options)], [x, *block.parameters()])
     assert counter.frame_count <= 2

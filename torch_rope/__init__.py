@@ -23,7 +23,7 @@ from torch_rope.tables import cache_info, clear_cache
 
 if TYPE_CHECKING:
     from torch_rope.config import from_config
-    from torch_rope.integrations import extend_context, load_pretrained, patch, swap, unpatch
+    from torch_rope.integrations import convert_pairing, extend_context, load_pretrained, patch, swap, unpatch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -46,6 +46,7 @@ __all__ = [
     "backend_for",
     "cache_info",
     "clear_cache",
+    "convert_pairing",
     "extend_context",
     "from_config",
     "load_pretrained",

@@ -29,7 +29,7 @@ def may_call_operators() -> bool:
 
 def are_plain(tensors: tuple[Tensor, ...]) -> bool:
     """The values of each tensor are just what its memory holds."""
-    for x in tensors:  # noqa: SIM110 (a generator is slower, and this runs for every token)
+    for x in tensors:
         if type(x) not in PLAIN_TYPES or not _has_storage(x) or x.is_neg() or x._is_zerotensor():
             return False
     return True

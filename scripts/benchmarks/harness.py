@@ -96,7 +96,9 @@ class Table:
 
     def summarize(self, column: str) -> None:
         values = [row[column] for row in self.rows if column in row]
-        print(f"\n{column}: geometric mean {statistics.geometric_mean(values):.1f}, lowest {min(values):.2f}.")
+        print(
+            f"\n{column}: geometric mean {statistics.geometric_mean(values):.1f}, lowest {min(values):.2f}."
+        )
 
 
 def _cell(value: object) -> str:

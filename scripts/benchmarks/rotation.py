@@ -58,12 +58,25 @@ def against_transformers(rotate: peers.Rotate) -> dict[str, peers.Rotate]:
 
 
 def speed_up(times: dict[str, float], ours: float) -> dict[str, float]:
-    return {"x transformers": min(times["transformers"], times["compiled"]) / ours, "time / copy": ours / times["copy"]}
+    return {
+        "x transformers": min(times["transformers"], times["compiled"]) / ours,
+        "time / copy": ours / times["copy"],
+    }
 
 
 def plain(device: str, sizes: list[int], backward: bool) -> None:
     title = "Forward and backward" if backward else "Forward"
-    columns = ["tokens", "dtype", "pairs", "offset", "ids", "transformers", "compiled", *OTHER_PEERS[device], "copy"]
+    columns = [
+        "tokens",
+        "dtype",
+        "pairs",
+        "offset",
+        "ids",
+        "transformers",
+        "compiled",
+        *OTHER_PEERS[device],
+        "copy",
+    ]
     table = Table(f"{title}, microseconds", [*columns, "x transformers", "x best other", "time / copy"])
     for tokens, dtype, interleaved in product(sizes, DTYPES, (False, True)):
         rope = tr.RotaryEmbedding(128, 1e6, interleaved=interleaved)
@@ -87,7 +100,16 @@ def plain(device: str, sizes: list[int], backward: bool) -> None:
 def with_norm(device: str, sizes: list[int]) -> None:
     from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
 
-    columns = ["tokens", "dtype", "backward", "ours", "transformers", "compiled", *["Liger"] * (device == "cuda"), "copy"]
+    columns = [
+        "tokens",
+        "dtype",
+        "backward",
+        "ours",
+        "transformers",
+        "compiled",
+        *["Liger"] * (device == "cuda"),
+        "copy",
+    ]
     table = Table("QK-norm and rotation, microseconds", [*columns, "x transformers", "time / copy"])
     for backward, tokens, dtype in product((False, True), sizes, DTYPES):
         rope, (q, k) = tr.RotaryEmbedding(128, 1e6), make_qk(tokens, dtype, device, backward)
@@ -106,11 +128,15 @@ def with_norm(device: str, sizes: list[int]) -> None:
         with torch.set_grad_enabled(backward):
             calls = as_calls(rotations, q, k, tuple(norms.parameters())) | {"copy": copies(q, k)}
             times = race(calls, device, flush=tokens > 1)
-        table.add({"tokens": tokens, "dtype": dtype, "backward": backward} | times | speed_up(times, times["ours"]))
+        table.add(
+            {"tokens": tokens, "dtype": dtype, "backward": backward} | times | speed_up(times, times["ours"])
+        )
     table.summarize("x transformers")
 
 
-def _chain(rotate: peers.Rotate, q_norm: nn.Module, k_norm: nn.Module, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+def _chain(
+    rotate: peers.Rotate, q_norm: nn.Module, k_norm: nn.Module, q: Tensor, k: Tensor
+) -> tuple[Tensor, Tensor]:
     return rotate(q_norm(q), k_norm(k))
 
 
@@ -124,7 +150,12 @@ def _chain_by_token(
 def _variants(tokens: int, device: str) -> Iterator[tuple[str, tr.RotaryEmbedding, Tensor]]:
     ids = torch.arange(START, START + tokens, device=device)[None]
     divisors = torch.linspace(1, 8, 64).tolist()
-    for rule in (scaling.YaRN(4, 64), scaling.Llama3(8), scaling.DynamicNTK(2, 64), scaling.LongRoPE(divisors, divisors, 64)):
+    for rule in (
+        scaling.YaRN(4, 64),
+        scaling.Llama3(8),
+        scaling.DynamicNTK(2, 64),
+        scaling.LongRoPE(divisors, divisors, 64),
+    ):
         yield type(rule).__name__, tr.RotaryEmbedding(128, 1e6, scaling=rule), ids
     axes = tr.positions.mrope_axes((24, 20, 20), "interleaved")
     yield "M-RoPE", tr.RotaryEmbedding(128, 1e6, axes=axes), torch.stack((ids, ids // 24, ids % 24))
@@ -143,13 +174,27 @@ def variants(device: str, sizes: list[int]) -> None:
         calls = {name: partial(rope, q, k, positions) for name, rope, positions in cases}
         calls |= as_calls(against_transformers(peers.transformers(*cases[0][1:], dtype)), q, k)
         times = race(calls | {"copy": copies(q, k)}, device, flush=tokens > 1)
-        table.add({"tokens": tokens, "dtype": dtype} | times | speed_up(times, max(times[name] for name in names)))
+        table.add(
+            {"tokens": tokens, "dtype": dtype} | times | speed_up(times, max(times[name] for name in names))
+        )
     table.summarize("x transformers")
 
 
 def other_routes(device: str, sizes: list[int]) -> None:
-    columns = ["tokens", "dtype", "pairs", "in place", "shift", "apply_rotary", "torch backend", "transformers"]
-    table = Table("Other routes, forward, microseconds", [*columns, "ours compiled", "compiled"])
+    columns = [
+        "tokens",
+        "dtype",
+        "pairs",
+        "in place",
+        "shift",
+        "apply_rotary",
+        "torch backend",
+        "transformers",
+    ]
+    table = Table(
+        "Other routes, forward, microseconds; here transformers makes its rows too",
+        [*columns, "ours compiled", "compiled"],
+    )
     for tokens, dtype, interleaved in product(sizes, DTYPES, (False, True)):
         pairs = "adjacent" if interleaved else "halves"
         times = race(_routes(tokens, dtype, interleaved, device), device, flush=tokens > 1)
@@ -169,7 +214,7 @@ def _routes(tokens: int, dtype: torch.dtype, interleaved: bool, device: str) -> 
         "torch backend": on_torch,
         "apply_rotary": lambda *qk: [tr.apply_rotary(x, *rows, interleaved=interleaved) for x in qk],
         "ours compiled": compiled(lambda q, k: rope(q, k, ids)),
-        **against_transformers(peers.transformers(rope, ids, dtype)),
+        **against_transformers(peers.transformers_from_positions(rope, ids)),
     }
     return as_calls(rotations, q, k) | {
         "in place": lambda: rope(*scratch, ids, inplace=True),

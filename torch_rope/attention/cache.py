@@ -30,7 +30,8 @@ class KVCache:
         self.seen = 0
         self.real: Tensor | None = None  # the latest attention mask
         self._buffers: list[Tensor] = []  # each (batch, heads, room, width)
-        self._start = self._stop = 0
+        self._stop = 0
+        self._keep: int | None = None
         self._layers: dict[int, KVCache] = {}
         self._owner: weakref.ref[nn.Module] | None = None
 
@@ -73,7 +74,8 @@ class KVCache:
 
     def held(self) -> list[Tensor]:
         """Views of what is remembered, in the order given to `append`."""
-        return [buffer.narrow(2, self._start, self._stop - self._start) for buffer in self._buffers]
+        count = self._count()
+        return [buffer.narrow(2, self._stop - count, count) for buffer in self._buffers]
 
     def key_slot(self, count: int) -> Tensor | None:
         """Where the next `count` keys will go, if there is room, so that a kernel can write them there."""
@@ -86,26 +88,24 @@ class KVCache:
         """
         self.check_like(new)
         count = new[0].shape[2]
+        total = self._count() + count
         compiled_without_room = not is_eager() and (self.capacity is None or keep is not None)
         if recorded or compiled_without_room:  # in a graph, growing now and then would cost recompilations
             joined = (
                 [torch.cat(pair, 2) for pair in zip(self.held(), new, strict=True)] if self._buffers else new
             )
-            self._buffers, self._start, self._stop = joined, 0, joined[0].shape[2]
+            self._buffers, self._stop = joined, joined[0].shape[2]
         else:
             if not self._has_room(count):
-                needed = self._stop - self._start + count
                 wanted = self.capacity if keep is None else None
-                self._move(new, wanted if wanted is not None and wanted >= needed else _with_headroom(needed))
+                self._move(new, wanted if wanted is not None and wanted >= total else _with_headroom(total))
             for buffer, tensor in zip(self._buffers, new, strict=True):
                 buffer.narrow(2, self._stop, count).copy_(tensor)  # torch skips a copy onto itself
             self._stop += count
-        self.seen += count
-        everything = self.held()
-        if keep is not None:
-            self._start = torch.sym_max(self._start, self._stop - keep)
-            if is_eager() and self._buffers[0].shape[2] > _with_headroom(keep + 1):
-                self._move(new, keep if recorded else _with_headroom(keep))
+        everything = [buffer.narrow(2, self._stop - total, total) for buffer in self._buffers]
+        self.seen, self._keep = self.seen + count, keep
+        if keep is not None and is_eager() and self._buffers[0].shape[2] > _with_headroom(keep + 1):
+            self._move(new, keep if recorded else _with_headroom(keep))
         return everything
 
     def promote_last(self, new: Tensor) -> Tensor:
@@ -118,7 +118,7 @@ class KVCache:
 
     def replace(self, state: list[Tensor], count: int) -> None:
         """For a block that sums `count` more tokens into a state of fixed size."""
-        self._buffers, self._start, self._stop = state, 0, state[0].shape[2]
+        self._buffers, self._stop = state, state[0].shape[2]
         self.seen += count
 
     def check_like(self, new: list[Tensor]) -> None:
@@ -127,6 +127,9 @@ class KVCache:
                 f"the cache holds (batch, heads, width, dtype, device) = {_kinds(self._buffers)}, "
                 f"but this call gives {_kinds(new)}; use a new KVCache for a new batch"
             )
+
+    def _count(self) -> int:
+        return self._stop if self._keep is None else torch.sym_min(self._stop, self._keep)
 
     def _has_room(self, count: int) -> bool:
         return bool(self._buffers) and self._stop + count <= self._buffers[0].shape[2]
@@ -138,7 +141,7 @@ class KVCache:
                 buffers = _allocate(like, room)
         else:
             buffers = _allocate(like, room)
-        self._buffers, self._start, self._stop = buffers, 0, self._stop - self._start
+        self._buffers, self._stop = buffers, self._count()
         for buffer, old in zip(buffers, held, strict=False):
             buffer.narrow(2, 0, self._stop).copy_(old)
 

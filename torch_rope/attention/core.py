@@ -12,7 +12,7 @@ from torch_rope.attention.rectified import attend_rectified
 from torch_rope.attention.sdpa import sdpa
 from torch_rope.attention.visibility import Visibility
 from torch_rope.encodings import PositionEncoding, Rectified
-from torch_rope.tracing import can_wait_for, may_call_operators
+from torch_rope.tracing import can_wait_for, is_distributed, may_call_operators
 
 _BLOCK = {"cpu": 256}  # queries at a time; a GPU prefers fewer, larger launches
 _DEFAULT_BLOCK = 1024
@@ -33,6 +33,10 @@ def attend(
     q and k come from `encoding.encode_qk`. An encoding that acts on the scores needs `seen.positions`.
     """
     scorer = encoding if encoding is not None and encoding.acts_on_scores else None
+    if is_distributed(q):
+        from torch_rope.attention.sharded import attend_shards
+
+        return attend_shards(q, k, v, seen, scale, scorer, dropout)
     if q.numel() == 0:
         return sdpa(q, k, v, None, scale, dropout)
     sparse = seen.window is not None or seen.documents is not None

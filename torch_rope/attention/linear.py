@@ -51,7 +51,8 @@ class LinearAttention(SelfAttention):
         )
         dtype, wide, seq, cache = v.dtype, compute_dtype(v.dtype), x.shape[1], tokens.cache
         with torch.autocast(x.device.type, enabled=False):  # sums over a long sequence outgrow half precision
-            q, k, v = F.elu(q.to(wide)) + 1, F.elu(k.to(wide)) + 1, v.to(wide)
+            q, k, v = (side.contiguous().to(wide) for side in (q, k, v))
+            q, k = F.elu(q) + 1, F.elu(k) + 1
             if tokens.real is not None:
                 k = k * tokens.real[:, None, tokens.real.shape[1] - seq :, None]
             turned_q, turned_k = encoding.encode_qk(q, k, tokens.positions, tokens.offset)

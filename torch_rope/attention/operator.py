@@ -13,7 +13,6 @@ from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
 from torch_rope.attention.core import attend
 from torch_rope.attention.visibility import Visibility
 
-
 _READS_VALUES = (torch.Tag.cudagraph_unsafe,)
 
 

@@ -1,5 +1,6 @@
 """A small transformer, for trying encodings out."""
 
+import copy
 from typing import Any
 
 import torch
@@ -27,8 +28,9 @@ class Layer(nn.Module):
 
 
 class Transformer(nn.Module):
-    """Maps tokens to logits. An absolute encoding is added once, at the input; any other is shared by the layers.
+    """Maps tokens to logits. An absolute encoding is added once, at the input.
 
+    Any other goes to the first layer, and each later layer gets a copy with parameters of its own.
     Further keyword arguments go to each `Attention`.
 
     >>> from torch_rope import RotaryEmbedding
@@ -55,9 +57,12 @@ class Transformer(nn.Module):
         if isinstance(encoding, AbsoluteEncoding):
             encoding.check_attention(dim, num_heads, dim, causal)
             self.input_encoding, encoding = encoding, None
+        encodings = [
+            encoding,
+            *(copy.deepcopy(encoding) for _ in range(check_int("num_layers", num_layers) - 1)),
+        ]
         self.layers = nn.ModuleList(
-            Layer(Attention(dim, num_heads, encoding=encoding, causal=causal, **attention))
-            for _ in range(check_int("num_layers", num_layers))
+            Layer(Attention(dim, num_heads, encoding=own, causal=causal, **attention)) for own in encodings
         )
         self.norm, self.head = nn.LayerNorm(dim), nn.Linear(dim, vocab_size, bias=False)
 

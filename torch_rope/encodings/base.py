@@ -21,6 +21,7 @@ class PositionEncoding(nn.Module):
     _settings: ClassVar[tuple[str, ...]] = ()
 
     num_axes: int = 1
+    first_head: int | None = None  # set on the copy that serves one rank's share of the heads
     softmax_scale_factor: float = 1.0
     reads_length: bool = False  # if so, attention caches raw keys and calls `encode_with_length`
 

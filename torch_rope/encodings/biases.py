@@ -40,7 +40,15 @@ class _HeadBias(PositionEncoding):
     def encode_scores(
         self, q: Tensor, k: Tensor, q_positions: Tensor, k_positions: Tensor, scale: float
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        return q, k, self(q_positions, k_positions, dtype=compute_dtype(q.dtype))
+        bias = self(q_positions, k_positions, dtype=compute_dtype(q.dtype))
+        if self.first_head is not None:
+            return q, k, bias.narrow(1, self.first_head, q.shape[1])
+        if q.shape[1] != self.num_heads:
+            raise ValueError(
+                f"q has {q.shape[1]} heads and the {type(self).__name__} has num_heads={self.num_heads}; under "
+                "tensor parallelism, pass use_local_output=False so that each rank knows which heads it has"
+            )
+        return q, k, bias
 
 
 class ALiBi(_HeadBias):

@@ -20,7 +20,7 @@ from torch_rope.angles import (
 from torch_rope.checks import check_int, check_number, describe
 from torch_rope.position_inputs import by_axis, check_position_values, resolve_positions
 from torch_rope.scaling import LengthDependent, Scaling
-from torch_rope.tracing import is_eager, is_readable, untraced
+from torch_rope.tracing import is_distributed, is_eager, is_readable, untraced
 
 MAX_AXES = 16
 Length = float | Tensor  # a tensor holds one length per row, (batch,), or per token, (batch, seq)
@@ -101,6 +101,7 @@ class Frequencies:
                 "keep this module out of the mixed-precision policy"
             )
         else:
+            learned = learned.full_tensor() if is_distributed(learned) else learned  # type: ignore[attr-defined]
             values = learned.to(float64_device(device)).double()
         if self._scaling is None:
             return values

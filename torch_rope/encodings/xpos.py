@@ -7,6 +7,7 @@ from torch_rope.angles import compute_dtype
 from torch_rope.checks import check_number
 from torch_rope.encodings.rotary import RotaryEmbedding
 from torch_rope.encodings.wrapped import WrappedRotary
+from torch_rope.tracing import is_transformed
 
 _MAX_EXPONENT = 36.0  # the product of two such factors still fits in float32
 
@@ -42,10 +43,11 @@ class XPos(WrappedRotary):
         middle = (q_positions.amin(-1, keepdim=True) + q_positions.amax(-1, keepdim=True)) // 2
         q_exponents = (q_positions - middle).to(wide)[:, None, :, None] * rates
         k_exponents = (middle - k_positions).to(wide)[:, None, :, None] * rates
-        torch._assert_async(
-            (q_exponents[..., 0].abs() <= _MAX_EXPONENT).all(),
-            "XPos: the positions of neighbouring queries are too far apart for float32; raise scale_base",
-        )
+        if not is_transformed():  # vmap has no assertions; there, an overflow shows as NaN
+            torch._assert_async(
+                (q_exponents[..., 0].abs() <= _MAX_EXPONENT).all(),
+                "XPos: the positions of neighbouring queries are too far apart for float32; raise scale_base",
+            )
         dtype = wide if q.dtype is torch.float16 else q.dtype  # float16 lacks the range
         return (
             (q * q_exponents.exp()).to(dtype),
