@@ -39,7 +39,8 @@ def test_without_any_extra_the_torch_backend_serves():
 def test_import_and_a_first_call_load_nothing_heavy():
     output = run("""
         import sys, torch
-        heavy = {"numba", "triton", "transformers", "sympy", "torch._dynamo", "torch.distributed.tensor"} - set(sys.modules)
+        heavy = {"numba", "triton", "transformers", "sympy", "torch._dynamo", "torch.distributed.tensor"}
+        heavy -= set(sys.modules)
         import torch_rope as tr
         print(*heavy & set(sys.modules), "|")
         tr.Attention(32, 4, encoding=tr.RotaryEmbedding(8))(torch.randn(1, 5, 32))
@@ -76,7 +77,11 @@ def test_the_install_directory_is_never_written_to(tmp_path):
     for path in files:
         path.chmod(0o555)
     try:
-        code = "import torch, torch_rope as tr; tr.RotaryEmbedding(8).rotate(torch.ones(1, 1, 1, 8)); print(tr.__file__)"
+        code = """
+            import torch, torch_rope as tr
+            tr.RotaryEmbedding(8).rotate(torch.ones(1, 1, 1, 8))
+            print(tr.__file__)
+        """
         assert Path(run(code, tmp_path)[0]).is_relative_to(tmp_path)
         assert set(tmp_path.rglob("*")) == files  # permissions alone would not stop root
     finally:

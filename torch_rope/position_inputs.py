@@ -37,14 +37,13 @@ def document_bounds(cu_seqlens: Tensor | Sequence[int], total: int | None) -> Te
     if bounds.ndim != 1 or bounds.shape[0] < 1 or bounds.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"cu_seqlens is {describe(bounds)}; expected (documents + 1,) of int32 or int64")
     if (total is None and is_eager()) or is_readable(bounds):
-        if bounds[0].item() != 0 or (bounds.diff() < 0).any():
+        listed = bounds.tolist()
+        if listed[0] != 0 or listed != sorted(listed):
             raise ValueError(
                 f"cu_seqlens={bounds} must be 0, then the running total of the documents' lengths"
             )
-        if total is not None and bounds[-1].item() != total:
-            raise ValueError(
-                f"cu_seqlens ends at {int(bounds[-1])}; it must end at the number of tokens, {total}"
-            )
+        if total is not None and listed[-1] != total:
+            raise ValueError(f"cu_seqlens ends at {listed[-1]}; it must end at the number of tokens, {total}")
     elif total is not None:
         valid = (bounds[0] == 0) & (bounds[-1] == total) & (bounds.diff() >= 0).all()
         torch._assert_async(valid, "cu_seqlens must rise from 0 to the number of tokens")

@@ -22,6 +22,7 @@ import torch
 from torch import Tensor
 
 from torch_rope.checks import check_int, check_number
+from torch_rope.tables import constant
 
 __all__ = [
     "NTK",
@@ -233,7 +234,10 @@ class LongRoPE(LengthDependent):
                 f"short_factor has {len(self.short_factor)} values and long_factor {len(self.long_factor)}; "
                 f"each needs one per pair, {pairs} for rotary_dim={2 * pairs}"
             )
-        short, long = frequencies.new_tensor(self.short_factor), frequencies.new_tensor(self.long_factor)
+        # Kept on the device, since sending them there would make every call wait.
+        short, long = constant(
+            _float64, (tuple(self.short_factor), tuple(self.long_factor)), frequencies.device
+        )
         return frequencies / torch.where(length > self.original_length, long, short)
 
     def representative(self, length: float) -> float:
@@ -260,6 +264,10 @@ class Proportional(Scaling):
     def scale(self, frequencies: Tensor, theta: float) -> Tensor:
         turning = _pair_index(frequencies) < int(self.fraction * frequencies.shape[-1])
         return frequencies * turning / self.factor
+
+
+def _float64(values: Sequence[Sequence[float]], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.float64, device=device)
 
 
 def _pair_index(frequencies: Tensor) -> Tensor:

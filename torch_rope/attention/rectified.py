@@ -1,6 +1,7 @@
 """Attention under rectified RoPE: near and far keys are scored apart, and share one softmax."""
 
-import torch
+import ctypes
+
 from torch import Tensor
 
 from torch_rope.attention.sdpa import merge_parts, sdpa, sdpa_part
@@ -54,20 +55,21 @@ def _zones(encoding: Rectified, q_positions: Tensor, seen: Visibility, first: in
     assert seen.positions is not None
     if not can_wait_for(q_positions):
         return 0, seen.positions.shape[1]
-    earliest, latest = q_positions.aminmax(dim=-1, keepdim=True)
-    far_from_all = encoding.is_far(earliest, seen.positions)
-    far_from_some = far_from_all if q_positions.shape[1] == 1 else encoding.is_far(latest, seen.positions)
+    if q_positions.shape[1] == 1:
+        far_from_all = far_from_some = encoding.is_far(q_positions, seen.positions)
+    else:
+        ends = q_positions.aminmax(dim=-1, keepdim=True)
+        far_from_all, far_from_some = (encoding.is_far(end, seen.positions) for end in ends)
     if seen.real is not None:
         far_from_all, far_from_some = far_from_all | ~seen.real, far_from_some & seen.real
-    near = _length_up_to_last(far_from_some)
-    if (
-        seen.window is not None or seen.documents is not None
-    ):  # these differ by query, so every key needs a mask
-        return 0, near
-    return min(far_from_all.shape[1] - _length_up_to_last(~far_from_all.flip(-1)), near, first), near
+    # As bytes on the host, where one search replaces several tensor operations.
+    near = max(row.rfind(1) for row in _rows_as_bytes(far_from_some)) + 1
+    if seen.window is not None or seen.documents is not None:
+        return 0, near  # these rules differ by query, so every key needs a mask
+    return min(near, first, *((row + b"\0").find(0) for row in _rows_as_bytes(far_from_all))), near
 
 
-def _length_up_to_last(flags: Tensor) -> int:
-    """One past the last column in which any row is true."""
-    found, index = flags.flip(-1).view(torch.uint8).amax(0).max(0)
-    return flags.shape[1] - int(index) if found else 0
+def _rows_as_bytes(flags: Tensor) -> list[bytes]:
+    flags = flags.cpu().contiguous()
+    whole, width = ctypes.string_at(flags.data_ptr(), flags.numel()), flags.shape[1]
+    return [whole[start : start + width] for start in range(0, len(whole), width)]

@@ -64,18 +64,20 @@ def sdpa_part(
             (weights.unflatten(1, (groups, -1)) @ v[:, :, None]).flatten(1, 2),
             scores.logsumexp(-1),
         )
-    log_total = log_total[..., None]
+    log_total = log_total.unsqueeze(-1)
     return (out, log_total) if q.shape[1] == heads else (_unfold(out, heads), _unfold(log_total, heads))
 
 
 def merge_parts(parts: list[tuple[Tensor, Tensor]]) -> Tensor:
     """What one softmax over all the parts' keys would give."""
-    outs, log_totals = zip(*parts, strict=True)
-    shares = torch.stack(log_totals).softmax(0)
-    merged: Tensor = outs[0] * shares[0]
-    for index in range(1, len(outs)):
-        merged = merged.addcmul(outs[index], shares[index])
-    return merged.to(outs[0].dtype)
+    (merged, log_total), *rest = parts
+    dtype = merged.dtype
+    for index, (out, log_part) in enumerate(rest, 1):
+        share = (log_part - log_total).sigmoid()
+        merged = merged.lerp(out, share) if dtype is share.dtype else merged.float().lerp(out.float(), share)
+        if index < len(rest):
+            log_total = log_total.logaddexp(log_part)
+    return merged if merged.dtype is dtype else merged.to(dtype)
 
 
 def _fold(q: Tensor, mask: Tensor | None, groups: int) -> tuple[Tensor, Tensor | None]:

@@ -123,7 +123,8 @@ def _real(
     real = real_tokens(attention_mask)
     if real.shape != (batch, cached + seq):
         raise ValueError(
-            f"attention_mask has shape {tuple(real.shape)}; expected (batch, cached + seq) = ({batch}, {cached} + {seq})"
+            f"attention_mask has shape {tuple(real.shape)}; "
+            f"expected (batch, cached + seq) = ({batch}, {cached} + {seq})"
         )
     if is_readable(real) and real.all():
         return None

@@ -9,6 +9,7 @@ from torch_rope.angles import compute_dtype
 from torch_rope.checks import check_int, check_number
 from torch_rope.encodings.base import MAX_HEAD_DIM, PositionEncoding, check_fits
 from torch_rope.position_inputs import check_position_values, widen
+from torch_rope.tables import constant
 
 MAX_HEADS = 4096
 MAX_DISTANCE = 2**20
@@ -22,7 +23,7 @@ def distances(q_positions: Tensor, k_positions: Tensor, *, whole: bool = False) 
             raise TypeError(
                 f"positions are {positions.dtype}, but this encoding has rows for whole distances only"
             )
-    return widen(k_positions)[..., None, :] - widen(q_positions)[..., :, None]
+    return widen(k_positions).unsqueeze(-2) - widen(q_positions).unsqueeze(-1)
 
 
 class _HeadBias(PositionEncoding):
@@ -69,22 +70,30 @@ class ALiBi(_HeadBias):
     @property
     def slopes(self) -> Tensor:
         """One per head, in float64."""
-        return self._slopes(torch.device("cpu"), torch.float64)
-
-    def _slopes(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        # Past the largest power of two, heads take the slopes halfway between those of the first ones.
-        regular = 2 ** int(math.log2(self.num_heads))
-        head = torch.arange(self.num_heads, device=device, dtype=dtype)
-        steps = torch.where(head < regular, head + 1, head - regular + 0.5)
-        return torch.exp2(steps * (-self.max_bias / regular)) * self.scale
+        return -_descents(
+            self.num_heads, self.max_bias, self.scale, torch.float64, torch.device("cpu")
+        ).flatten()
 
     def forward(
         self, q_positions: Tensor, k_positions: Tensor, *, dtype: torch.dtype = torch.float32
     ) -> Tensor:
         """The bias, (..., heads, queries, keys), for positions of shape (..., queries) and (..., keys)."""
         wide = compute_dtype(dtype)
-        distance = distances(q_positions, k_positions).to(wide).abs()
-        return (distance.unsqueeze(-3) * -self._slopes(distance.device, wide)[:, None, None]).to(dtype)
+        distance = distances(q_positions, k_positions).abs().to(wide).unsqueeze(-3)
+        bias = distance * constant(
+            _descents, self.num_heads, self.max_bias, self.scale, wide, distance.device
+        )
+        return bias if dtype is wide else bias.to(dtype)
+
+
+def _descents(
+    num_heads: int, max_bias: float, scale: float, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """Minus the slopes, (heads, 1, 1). Heads past a power of two take the slopes between the earlier ones."""
+    regular = 2 ** int(math.log2(num_heads))
+    head = torch.arange(num_heads, device=device, dtype=dtype)[:, None, None]
+    steps = torch.where(head < regular, head + 1, head - regular + 0.5)
+    return torch.exp2(steps * (-max_bias / regular)) * -scale
 
 
 class T5Bias(_HeadBias):
@@ -112,13 +121,9 @@ class T5Bias(_HeadBias):
 
     def buckets(self, distance: Tensor) -> Tensor:
         """The bucket of each key position minus query position."""
-        count = self.num_buckets // 2 if self.bidirectional else self.num_buckets
-        exact = count // 2
-        gap = distance.abs() if self.bidirectional else (-distance).clamp(min=0)
-        # In float32 and in this order, since trained models depend on where its rounding puts the edges.
-        growth = (gap.clamp(min=exact).float() / exact).log() / math.log(self.max_distance / exact)
-        bucket = gap.where(gap < exact, (exact + (growth * (count - exact)).long()).clamp(max=count - 1))
-        return bucket + count * (distance > 0) if self.bidirectional else bucket
+        settings = self.num_buckets, self.max_distance, self.bidirectional
+        reach = self.max_distance
+        return constant(_buckets, *settings, distance.device)[distance.clamp(-reach, reach) + reach]
 
     def forward(
         self, q_positions: Tensor, k_positions: Tensor, *, dtype: torch.dtype | None = None
@@ -126,8 +131,21 @@ class T5Bias(_HeadBias):
         """The bias, (..., heads, queries, keys), for positions of shape (..., queries) and (..., keys)."""
         reach = self.max_distance
         index = distances(q_positions, k_positions, whole=True).clamp(-reach, reach) + reach
-        by_distance = self.weight.T[:, self.buckets(torch.arange(-reach, reach + 1, device=index.device))]
-        return _look_up(by_distance.to(dtype or self.weight.dtype)[:, None], index)
+        buckets = constant(_buckets, self.num_buckets, reach, self.bidirectional, index.device)
+        by_distance = self.weight.index_select(0, buckets).T.unsqueeze(1)
+        return _look_up(by_distance if dtype is None else by_distance.to(dtype), index)
+
+
+def _buckets(num_buckets: int, max_distance: int, bidirectional: bool, device: torch.device) -> Tensor:
+    """For each distance from -max_distance to max_distance."""
+    distance = torch.arange(-max_distance, max_distance + 1, device=device)
+    count = num_buckets // 2 if bidirectional else num_buckets
+    exact = count // 2
+    gap = distance.abs() if bidirectional else (-distance).clamp(min=0)
+    # In float32 and in this order, since trained models depend on where its rounding puts the edges.
+    growth = (gap.clamp(min=exact).float() / exact).log() / math.log(max_distance / exact)
+    bucket = gap.where(gap < exact, (exact + (growth * (count - exact)).long()).clamp(max=count - 1))
+    return bucket + count * (distance > 0) if bidirectional else bucket
 
 
 class ShawRelative(PositionEncoding):
@@ -168,5 +186,7 @@ class ShawRelative(PositionEncoding):
 def _look_up(by_distance: Tensor, index: Tensor) -> Tensor:
     """From (..., heads, queries or 1, distances) and (..., queries, keys) to (..., heads, queries, keys)."""
     index = index.unsqueeze(-3)
-    leading = torch.broadcast_shapes(by_distance.shape[:-1], index.shape[:-1])
+    rank = max(by_distance.ndim, index.ndim)
+    padded = ([1] * (rank - x.ndim) + list(x.shape[:-1]) for x in (by_distance, index))
+    leading = [theirs if ours == 1 else ours for ours, theirs in zip(*padded, strict=True)]
     return by_distance.expand(*leading, -1).gather(-1, index.expand(*leading, -1))

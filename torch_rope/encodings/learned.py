@@ -38,14 +38,20 @@ class _LearnedTable(AbsoluteEncoding):
             raise TypeError(
                 f"positions are {positions.dtype}, but a learned table has rows for integers only"
             )
-        indices = positions.long()
+        weight, indices = self.weight, positions.long()
         if not can_wait_for(indices):
             # A negative index would wrap around or reach the reserved rows; past the end, torch raises.
             indices = indices.where(indices >= 0, self.max_positions)
-        elif indices.numel():  # on a GPU this waits, which beats a device assert
-            self._check_range(*(int(end) for end in indices.aminmax()))
-        indices = indices + self.index_offset if self.index_offset else indices
-        return nn.functional.embedding(distributed_like(indices, self.weight), self.weight)
+        elif indices.numel() and (self.index_offset or not indices.is_cpu):
+            self._check_range(
+                *map(int, indices.aminmax())
+            )  # on a GPU this waits, which beats a device assert
+        try:
+            shifted = indices + self.index_offset if self.index_offset else indices
+            return torch.embedding(weight, distributed_like(shifted, weight))
+        except IndexError:  # torch's own check, on the CPU, does not name the limit
+            self._check_range(*map(int, indices.aminmax()))
+            raise
 
     def _check_range(self, low: int, high: int) -> None:
         if low < 0 or high >= self.max_positions:

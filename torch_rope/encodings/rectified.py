@@ -58,7 +58,8 @@ class Rectified(WrappedRotary):
         return self.rope.rotate(q, positions)
 
     def far_queries(self, q: Tensor, positions: Tensor) -> Tensor:
-        return self.rope.rotate(q, self._slowed(positions - self.window), offset=self.window)
+        past_window = positions if self.group is None else positions - self.window
+        return self.rope.rotate(q, self._slowed(past_window), offset=self.window)
 
     def near_keys(self, far_keys: Tensor, positions: Tensor) -> Tensor:
         return self.rope.shift(

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from torch_rope import kernels
-from torch_rope.angles import Angles, Phases, Rows, compute_dtype, float64_device, geometric_frequencies
-from torch_rope.checks import check_int, check_number, describe
+from torch_rope.angles import Angles, Phases, compute_dtype, float64_device, geometric_frequencies
+from torch_rope.checks import check_int, check_number
 from torch_rope.encodings.base import MAX_HEAD_DIM, PositionEncoding, check_fits
 from torch_rope.encodings.frequencies import Frequencies, Length, check_frequencies, check_length
+from torch_rope.encodings.functional import check_geometry
 from torch_rope.kernels import Geometry, Norm, batch_and_seq
 from torch_rope.position_inputs import (
     MAX_OFFSET,
@@ -56,8 +57,8 @@ class RotaryEmbedding(PositionEncoding):
         learnable: bool = False,
     ) -> None:
         super().__init__()
-        geometry = _geometry(head_dim, rotary_dim, rotary_start, interleaved)
-        self.head_dim, self.rotary_dim, self.rotary_start, self.interleaved = geometry
+        geometry = check_geometry(head_dim, rotary_dim, rotary_start, interleaved)
+        self.head_dim, self.rotary_dim, self.rotary_start, self.interleaved, _ = geometry
         self.theta = check_number("theta", theta)
         if scaling is not None and not isinstance(scaling, Scaling):
             raise TypeError(
@@ -125,6 +126,10 @@ class RotaryEmbedding(PositionEncoding):
     def attention_factor(self) -> float:
         """What multiplies cos and sin."""
         return self._source.factor
+
+    @property
+    def learnable(self) -> bool:
+        return self.learned_frequencies is not None
 
     def forward(
         self,
@@ -288,44 +293,6 @@ class RotaryEmbedding(PositionEncoding):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._derive()
-
-
-def apply_rotary(
-    x: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    *,
-    rotary_dim: int | None = None,
-    interleaved: bool = False,
-    seq_dim: int = -2,
-    inplace: bool = False,
-    rotary_start: int = 0,
-) -> Tensor:
-    """Rotate `x` by ready rows: (seq, pairs) or (batch, seq, pairs), with one value per pair.
-
-    >>> angle = torch.tensor([[math.pi / 2]])
-    >>> apply_rotary(torch.tensor([[[[2.0, 0.0]]]]), angle.cos(), angle.sin()).round().abs().flatten()
-    tensor([0., 2.])
-    """
-    batch_and_seq(x, seq_dim, "x")
-    if not (isinstance(cos, Tensor) and isinstance(sin, Tensor)):
-        raise TypeError(f"cos is {describe(cos)} and sin is {describe(sin)}; expected two tensors")
-    geometry = _geometry(int(x.shape[-1]), rotary_dim, rotary_start, interleaved)
-    return kernels.rotate(x, None, Rows(cos, sin), geometry, seq_dim, inplace)[0]
-
-
-def _geometry(head_dim: int, rotary_dim: int | None, start: int, interleaved: bool) -> Geometry:
-    head_dim = check_int("head_dim", head_dim, 2, MAX_HEAD_DIM)
-    start = check_int("rotary_start", start, 0, head_dim - 2)
-    width = head_dim - start if rotary_dim is None else check_int("rotary_dim", rotary_dim, 2)
-    if width % 2 or start + width > head_dim:
-        raise ValueError(
-            f"rotary_dim={width} must be even, since channels rotate in pairs, and fit in head_dim={head_dim} "
-            f"from rotary_start={start}; pass rotary_dim={min(width, head_dim - start) // 2 * 2}"
-        )
-    if interleaved not in (True, False):
-        raise TypeError(f"interleaved={interleaved!r} must be True or False")
-    return Geometry(head_dim, width, start, bool(interleaved))
 
 
 def _norm(name: str, module: nn.RMSNorm | None, x: Tensor) -> Norm | None:

@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 
 from torch_rope import tables
-from torch_rope.angles import Spectrum, compute_dtype, geometric_frequencies
+from torch_rope.angles import Phases, Spectrum, compute_dtype, geometric_frequencies
 from torch_rope.checks import check_int, check_number
 from torch_rope.encodings.absolute import AbsoluteEncoding
 from torch_rope.encodings.frequencies import MAX_AXES
+from torch_rope.kernels import Geometry, add_waves
 from torch_rope.position_inputs import check_position_values, widen
 from torch_rope.tracing import is_readable, untraced
 
 MAX_DIM = 2**17
+_MAX_KERNEL_DIM = 2**14  # the kernel keeps a row on its stack
 
 
 class SinusoidalEmbedding(AbsoluteEncoding):
@@ -44,7 +46,7 @@ class SinusoidalEmbedding(AbsoluteEncoding):
         self.dim = check_int("dim", dim, maximum=MAX_DIM)
         self.theta = check_number("theta", theta)
         self.interleaved, self.endpoint = bool(interleaved), bool(endpoint)
-        self.index_offset = check_int("index_offset", index_offset, minimum=0)
+        self.index_offset = check_int("index_offset", index_offset, 0, 2**32)
         self.num_axes = check_int("num_axes", num_axes, maximum=MAX_AXES)
         if dim % num_axes:
             raise ValueError(f"dim={dim} must be a multiple of num_axes={num_axes}")
@@ -55,6 +57,8 @@ class SinusoidalEmbedding(AbsoluteEncoding):
         span = max(width // 2 - 1, 1) if self.endpoint else width / 2
         with untraced():
             self._spectrum = Spectrum(geometric_frequencies(self.theta, (width + 1) // 2, span)[None])
+        fits_kernel = self.num_axes == 1 and width % 2 == 0 and width <= _MAX_KERNEL_DIM
+        self._geometry = Geometry(width, width, 0, self.interleaved, additive=True) if fits_kernel else None
         self._key = ("sinusoidal", width, self.theta, self.interleaved, self.endpoint, self.index_offset)
 
     def rows(self, positions: Tensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -93,6 +97,14 @@ class SinusoidalEmbedding(AbsoluteEncoding):
         table = None if low < 0 else self._table(high + 1 - count, count, positions.device, dtype)
         return None if table is None else torch.embedding(table, positions)
 
+    def _encode(self, x: Tensor, positions: Tensor | None, offset: int) -> Tensor:
+        encoded = None
+        if self._geometry is not None:
+            encoded = add_waves(
+                x, Phases(self._spectrum, positions, offset + self.index_offset), self._geometry
+            )
+        return super()._encode(x, positions, offset) if encoded is None else encoded
+
     def _consecutive_rows(self, start: int, x: Tensor) -> Tensor | None:
         seq = x.shape[-2]
         table = self._table(start, seq, x.device, compute_dtype(x.dtype)) if self.num_axes == 1 else None
@@ -103,7 +115,9 @@ class SinusoidalEmbedding(AbsoluteEncoding):
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            name: value for name, value in super().__getstate__().items() if name not in ("_spectrum", "_key")
+            name: value
+            for name, value in super().__getstate__().items()
+            if name not in ("_spectrum", "_geometry", "_key")
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:

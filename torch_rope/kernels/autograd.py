@@ -185,7 +185,9 @@ class _Rotate(torch.autograd.Function):
             reference.row_gradients(
                 heads_first(grad, seq_dim), heads_first(x, seq_dim), angles, geometry, norm
             )
-            for grad, x, norm in zip((grad_q, grad_k), (q, k), fused or (None, None), strict=False)
+            for grad, x, norm in zip(
+                (grad_q, grad_k), (q, k), fused[:2] if fused else (None, None), strict=True
+            )
             if grad is not None
         ]
         grad_cos, grad_sin = (sum(side[1:], side[0]) for side in zip(*sides, strict=True))

@@ -6,13 +6,13 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from types import ModuleType
 
 from torch import Tensor
 
 IMPORTING_PROCESS = os.getpid()
 _MODULES = {"torch": "portable", "numba": "cpu", "triton": "gpu"}
-_KERNEL_FOR_DEVICE = {"cpu": "numba", "cuda": "triton"}
 
 
 def _is_installed(package: str) -> bool:
@@ -67,10 +67,11 @@ def choose(x: Tensor, requested: str | None) -> str:
 
 
 def kernel_for(x: Tensor) -> str:
-    name = _KERNEL_FOR_DEVICE.get(x.device.type, "torch")
+    name = "numba" if x.is_cpu else "triton" if x.is_cuda else "torch"
     return name if _INSTALLED[name] else "torch"
 
 
+@cache
 def load(name: str) -> ModuleType:
     """A module with `obstacle(x)`, which says why it cannot serve, and `prepare(example)`."""
     return importlib.import_module(f"torch_rope.kernels.{_MODULES[name]}")

@@ -20,6 +20,7 @@ class Geometry(NamedTuple):
     rotary_dim: int
     start: int
     interleaved: bool
+    additive: bool = False  # see additive.py
 
 
 class Norm(NamedTuple):

@@ -25,7 +25,7 @@ from torch_rope.kernels.cpu_system import (
 )
 
 _ELEMENTS_PER_THREAD = 2**15
-_TOKENS_WORTH_A_TABLE = 64  # fewer rows are computed sooner than the table is found
+_ANGLES_WORTH_A_TABLE = 2048  # fewer are computed sooner than the table is found
 _NO_NORMS = (0,) * 5
 
 
@@ -52,7 +52,7 @@ def prepare(example: Example) -> Launch:
     geometry, _, _, inverse = example.rotation
     variant = Variant(sample.dtype, geometry, inverse, weight_dtype, num_axes)
     kernel = cpu_kernel.compile_kernel(variant)
-    kernel_address, run_here = kernel.address, ctypes.CFUNCTYPE(None, ctypes.c_char_p)(kernel.address)
+    run_here = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(kernel.address)
 
     most_threads = sum(x.numel() for x in example.sources) // _ELEMENTS_PER_THREAD
     # Long tiles give long runs of memory, and their count is a multiple of the threads, so that all finish together.
@@ -64,7 +64,8 @@ def prepare(example: Example) -> Launch:
     packed_layout = ctypes.create_string_buffer(_packer(layout)(*_flatten(layout)))
     items = batch * -(-seq // tile)
     fractional = any(x.is_floating_point() for x in angles.tensors())
-    uses_table = seq >= _TOKENS_WORTH_A_TABLE and not fractional and layout.angle_strides.head == 0
+    many_angles = seq * max(geometry.rotary_dim // 2, 32) >= _ANGLES_WORTH_A_TABLE
+    uses_table = many_angles and not fractional and layout.angle_strides.head == 0
     large = max(x.nbytes for x in example.targets) >= FRESH_MAPPING_BYTES
 
     def launch(
@@ -107,7 +108,7 @@ def prepare(example: Example) -> Launch:
             *norms,
         )
         if threads > 1:
-            run_on_threads(kernel_address, job, threads)
+            run_on_threads(kernel.address, job, threads)
         else:
             run_here(job)
         return None if weight_grads is None else weight_grads.sum(0)

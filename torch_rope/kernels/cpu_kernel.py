@@ -106,13 +106,11 @@ def _emitter(emit: Callable[..., None], variant: Variant) -> Any:
     return intrinsic(lambda typing, values: (types.void(values), generate))
 
 
-@intrinsic
-def _address(typing: Any, pointer: Any) -> Any:
-    return types.int64(pointer), lambda context, builder, signature, args: builder.ptrtoint(
-        args[0], ir.IntType(64)
-    )
+def _pointer_to_int(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+    return builder.ptrtoint(args[0], ir.IntType(64))
 
 
+_address: Any = intrinsic(lambda typing, pointer: (types.int64(pointer), _pointer_to_int))
 _read_job, _read_layout = _reader(Job()), _reader(Layout())
 _read_int64, _read_int32 = _reader(numpy.int64()), _reader(numpy.int32())
 _read_float64, _read_float32 = _reader(numpy.float64()), _reader(numpy.float32())

@@ -83,7 +83,7 @@ def emit_head(
 
 def _rotate(variant: Variant, x: Memory | _Normalized, out: Memory, cos: Memory, sin: Memory) -> None:
     builder = out.builder
-    head_dim, rotary_dim, start, interleaved = variant.geometry
+    head_dim, rotary_dim, start, interleaved, additive = variant.geometry
     for pair, lanes in chunks(builder, 0, rotary_dim // 2, LANES):
         c, s = cos.load(pair, lanes), sin.load(pair, lanes)
         s = -s if variant.inverse else s
@@ -93,7 +93,10 @@ def _rotate(variant: Variant, x: Memory | _Normalized, out: Memory, cos: Memory,
         else:
             at, partner = builder.add(INT64(start), pair), builder.add(INT64(start + rotary_dim // 2), pair)
             first, second = x.load(at, lanes), x.load(partner, lanes)
-        first, second = (-second).call("fmuladd", s, first * c), second.call("fmuladd", c, first * s)
+        if additive:
+            first, second = first + s, second + c
+        else:
+            first, second = (-second).call("fmuladd", s, first * c), second.call("fmuladd", c, first * s)
         if interleaved:
             out.store_pairs(at, first, second)
         else:

@@ -66,7 +66,7 @@ def prepare(example: Example) -> Launch:
 def _arguments(example: Example) -> tuple[list[int], dict[str, Any]]:
     """The kernel's run-time numbers and its constants, in its order. No constant depends on batch or length."""
     angles, fused = example.angles, example.fused
-    head_dim, rotary_dim, start, interleaved = example.rotation.geometry
+    head_dim, rotary_dim, start, interleaved, _ = example.rotation.geometry
     batch, _, seq, _ = example.sources[0].shape
     tensors = (*example.sources, *example.targets, *example.norm_inputs)
     strides, align = _factored([stride for x in tensors for stride in broadcast_strides(x)[:3]], head_dim)

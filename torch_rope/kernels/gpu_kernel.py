@@ -144,6 +144,7 @@ def _rotate_heads(
 ):
     """All heads of q or of k. With several `ROW_HEADS`, `cos` and `sin` are pointers rather than values."""
     # fmt: off
+    # Names ending in 1, 2 and 3 are a head's parts: first channels, second channels, and those that stay still.
     origin = tl.zeros((1, 1, 1), tl.int32)
     if weight is not None:
         w1, w2, w3 = _load_head(weight + origin, origin == 0,
@@ -179,7 +180,8 @@ def _rotate_heads(
                 g1, g2, g3 = g1 + x1 * u1, g2 + x2 * u2, g3 + x3 * u3
             x1, x2, x3 = x1 * w1, x2 * w2, x3 * w3
             along = _head_sum(x1 * u1 + x2 * u2, x3 * u3) / HEAD_DIM
-            x1, x2, x3 = (x1 - u1 * along) * inverse_rms, (x2 - u2 * along) * inverse_rms, (x3 - u3 * along) * inverse_rms
+            x1, x2, x3 = x1 - u1 * along, x2 - u2 * along, x3 - u3 * along
+            x1, x2, x3 = x1 * inverse_rms, x2 * inverse_rms, x3 * inverse_rms
         _store_head(target + head * target_stride, live, x1, x2, x3,
                     HEAD_DIM, PAIRS, START, INTERLEAVED, BLOCK_PAIRS, BLOCK_REST)
     if weight_grad is not None:

@@ -31,7 +31,7 @@ def run_traced(
         [] if fused is None else [fused.q.weight, fused.k.weight],
         [] if fused is None or fused.inputs is None else list(fused.inputs),
         offset,
-        [int(value) for value in (*geometry, seq_dim, inverse, isinstance(angles, Rows))],
+        [int(value) for value in (*geometry[:4], seq_dim, inverse, isinstance(angles, Rows))],
         [factor] if fused is None else [factor, fused.q.eps, fused.k.eps],
         backend,
     )

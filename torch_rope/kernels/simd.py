@@ -145,7 +145,7 @@ class Memory:
         """Ask for `count` values, `ahead` bytes on. It is a hint, so any address is safe."""
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
         hint = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.prefetch.p0")
-        for line in range(ahead, ahead + count * self.dtype.itemsize, CACHE_LINE):
+        for line in range(ahead, ahead + min(count * self.dtype.itemsize, ahead), CACHE_LINE):
             pointer = self.builder.inttoptr(self.builder.add(self.address, INT64(line)), cgutils.voidptr_t)
             self.builder.call(hint, [pointer, INT32(0), INT32(3), INT32(1)])
 
