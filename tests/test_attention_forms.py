@@ -52,8 +52,10 @@ def test_transformers_weights_give_the_same_output(model_type, settings):
     assert_close(decode(block, x, 7)[0], expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("q_rank", [None, 12])
-def test_latent_attention_matches_deepseek_v3(q_rank):
+@pytest.mark.parametrize(
+    ("model_type", "q_rank"), [("deepseek_v3", None), ("deepseek_v3", 12), ("deepseek_v2", 12)]
+)
+def test_latent_attention_matches_deepseek(model_type, q_rank):
     x = torch.randn(2, 80, 32)
     yarn = {
         "rope_type": "yarn",
@@ -70,19 +72,15 @@ def test_latent_attention_matches_deepseek_v3(q_rank):
         "v_head_dim": 5,
     }
     config, weights, expected = stock_attention(
-        "deepseek_v3", x, num_key_value_heads=4, max_position_embeddings=64, rope_parameters=yarn, **sizes
+        model_type,
+        x,
+        first_k_dense_replace=1,
+        num_key_value_heads=4,
+        max_position_embeddings=64,
+        rope_parameters=yarn,
+        **sizes,
     )
-    block = tr.LatentAttention(
-        32,
-        4,
-        encoding=tr.from_config(config),
-        causal=True,
-        kv_rank=10,
-        q_rank=q_rank,
-        content_dim=6,
-        rope_dim=8,
-        value_dim=5,
-    )
+    block = tr.LatentAttention.from_config(config)
     block.load_state_dict(weights)
     assert_close(block(x), expected, atol=1e-4, rtol=1e-4)
     for prefill in (3, 70):
@@ -141,5 +139,7 @@ def test_encodings_that_a_form_cannot_use_are_refused():
     for encoding in (tr.ALiBi(4), tr.RotaryEmbedding(8, scaling=scaling.DynamicNTK(2, 8))):
         with pytest.raises(ValueError, match="keeps only sums"):
             tr.LinearAttention(32, 4, encoding=encoding)
+    with pytest.raises(ValueError, match="would not reproduce"):
+        tr.LatentAttention.from_config("qwen3-8b")
     with pytest.raises(ValueError, match="needs whole keys"):
         tr.LatentAttention(32, 4, encoding=tr.ShawRelative(64, 4))

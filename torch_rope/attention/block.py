@@ -21,7 +21,13 @@ class SelfAttention(nn.Module):
     o_proj: nn.Linear
 
     def __init__(
-        self, dim: int, num_heads: int, head_dim: int, encoding: PositionEncoding | None, causal: bool
+        self,
+        dim: int,
+        num_heads: int,
+        head_dim: int,
+        encoding: PositionEncoding | None,
+        causal: bool,
+        dropout: float = 0.0,
     ) -> None:
         super().__init__()
         self.dim, self.num_heads, self.causal = (
@@ -36,6 +42,9 @@ class SelfAttention(nn.Module):
                 )
             encoding.check_attention(dim, num_heads, head_dim, causal)
         self.encoding = encoding
+        if not 0 <= dropout < 1:
+            raise ValueError(f"dropout={dropout} must be at least 0 and less than 1")
+        self.dropout = dropout
 
     def forward(
         self,
@@ -101,14 +110,11 @@ class Attention(SelfAttention):
         scale: float | None = None,
     ) -> None:
         head_dim = head_width(dim, num_heads, head_dim)
-        super().__init__(dim, num_heads, head_dim, encoding, causal)
+        super().__init__(dim, num_heads, head_dim, encoding, causal, dropout)
         self.head_dim = head_dim
         self.num_kv_heads = num_heads if num_kv_heads is None else check_int("num_kv_heads", num_kv_heads)
         if num_heads % self.num_kv_heads:
             raise ValueError(f"num_kv_heads={num_kv_heads} must divide num_heads={num_heads}")
-        if not 0 <= dropout < 1:
-            raise ValueError(f"dropout={dropout} must be at least 0 and less than 1")
-        self.dropout = dropout
         self.sliding_window = None if sliding_window is None else check_int("sliding_window", sliding_window)
         self.scale = head_dim**-0.5 if scale is None else check_number("scale", scale)
         self.q_proj = nn.Linear(dim, num_heads * head_dim, bias=qkv_bias)

@@ -1,5 +1,7 @@
 """Multi-head latent attention (DeepSeek-V2, 2024)."""
 
+from typing import Any
+
 import torch
 from einops import einsum, rearrange
 from torch import Tensor, nn
@@ -35,8 +37,9 @@ class LatentAttention(SelfAttention):
         causal: bool = False,
         norm_eps: float = 1e-6,
         bias: bool = False,
+        dropout: float = 0.0,
     ) -> None:
-        super().__init__(dim, num_heads, check_int("rope_dim", rope_dim), encoding, causal)
+        super().__init__(dim, num_heads, check_int("rope_dim", rope_dim), encoding, causal, dropout)
         if encoding is not None and encoding.acts_on_scores and hasattr(encoding, "head_dim"):
             raise ValueError(
                 f"{type(encoding).__name__} needs whole keys, which latent attention never builds"
@@ -58,6 +61,13 @@ class LatentAttention(SelfAttention):
         self.kv_b_proj = nn.Linear(kv_rank, num_heads * (content_dim + value_dim), bias=False)
         self.o_proj = nn.Linear(num_heads * value_dim, dim, bias=bias)
 
+    @classmethod
+    def from_config(cls, source: Any) -> "LatentAttention":
+        """From the Hugging Face config of DeepSeek-V2, DeepSeek-V3 or Kimi K2, with new weights."""
+        from torch_rope.config import latent_attention_from_config
+
+        return latent_attention_from_config(source)
+
     def _attend(self, x: Tensor, tokens: Tokens, encoding: PositionEncoding) -> Tensor:
         rank, content_dim, rope_dim = self.kv_rank, self.content_dim, self.rope_dim
         q = (
@@ -75,6 +85,7 @@ class LatentAttention(SelfAttention):
             q_rope, k_rope = encode_with_lengths(encoding, q_rope, k_rope, positions, seen)
             compressed = torch.cat((latent, k_rope), -1)
         scale = (content_dim + rope_dim) ** -0.5 * encoding.softmax_scale_factor
+        dropout = self.dropout if self.training else 0.0
 
         # For a few new tokens, moving the up-projections onto the queries and the output beats expanding
         # every cached token. An adapter or a quantised layer has to be called, so it cannot be moved.
@@ -90,11 +101,13 @@ class LatentAttention(SelfAttention):
             q_latent = einsum(
                 q_content, to_key, "batch head seq width, head width rank -> batch head seq rank"
             )
-            out = attend(torch.cat((q_latent, q_rope), -1), compressed, compressed, seen, scale, encoding)
+            out = attend(
+                torch.cat((q_latent, q_rope), -1), compressed, compressed, seen, scale, encoding, dropout
+            )
             return einsum(
                 out[..., :rank], to_value, "batch head seq rank, head width rank -> batch head seq width"
             )
         expanded = split_heads(self.kv_b_proj(latent[:, 0]), content_dim + self.value_dim)
         k_content, v = expanded.split([content_dim, self.value_dim], -1)
         k = torch.cat((k_content, k_rope.expand(-1, k_content.shape[1], -1, -1)), -1)
-        return attend(torch.cat((q_content, q_rope), -1), k, v, seen, scale, encoding)
+        return attend(torch.cat((q_content, q_rope), -1), k, v, seen, scale, encoding, dropout)

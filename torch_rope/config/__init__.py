@@ -1,6 +1,6 @@
 """From a Hugging Face config to the encoding that the model was trained with, or a clear refusal."""
 
-from torch_rope.config.attention import attention_from_config
+from torch_rope.config.attention import attention_from_config, latent_attention_from_config
 from torch_rope.config.description import Description, Layer, Recipe
 from torch_rope.config.loader import describe, from_config, rotary_from_config
 from torch_rope.config.source import Source, presets
@@ -13,6 +13,7 @@ __all__ = [
     "attention_from_config",
     "describe",
     "from_config",
+    "latent_attention_from_config",
     "presets",
     "rotary_from_config",
 ]

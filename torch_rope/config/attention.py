@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch_rope.attention import Attention
+from torch_rope.attention import Attention, LatentAttention
 from torch_rope.config.config_rules import has_window
 from torch_rope.config.families import family_table
 from torch_rope.config.layers import FULL, SLIDING
@@ -12,6 +12,7 @@ from torch_rope.config.source import Source
 from torch_rope.config.values import Values, brief, is_number
 
 MAX_PROJECTION_VALUES = 2**30
+_LATENT_FAMILIES = ("deepseek_v2", "deepseek_v3", "kimi_k2")
 _USE_THE_ENCODING = "build the block yourself, with from_config(source) as its encoding"
 
 
@@ -41,11 +42,7 @@ def attention_from_config(source: Source, *, layer: int | str = 0) -> Attention:
         values.integer("num_attention_heads"),
         head_width(values),
     )
-    if dim * heads * head_dim > MAX_PROJECTION_VALUES:
-        raise ValueError(
-            f"hidden_size={dim} by {heads} heads of {head_dim} is past the limit of "
-            "2**30 weights in a projection"
-        )
+    _check_projection(dim, heads, head_dim)
     windowed = options.get("window") and layer_type == SLIDING and has_window(values)
     return Attention(
         dim,
@@ -64,6 +61,45 @@ def attention_from_config(source: Source, *, layer: int | str = 0) -> Attention:
         dropout=_dropout(values, options.get("dropout", "attention_dropout")),
         scale=_scale(values, options),
     )
+
+
+def latent_attention_from_config(source: Source) -> LatentAttention:
+    values = read_values(source)
+    if values.model_type not in _LATENT_FAMILIES:
+        raise ValueError(
+            f"LatentAttention would not reproduce model_type={brief(values.model_type)}; "
+            f"{_USE_THE_ENCODING}. It reproduces {', '.join(_LATENT_FAMILIES)}"
+        )
+    dim, heads, kv_rank, content_dim, value_dim = map(
+        values.integer,
+        ("hidden_size", "num_attention_heads", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim"),
+    )
+    q_rank, rope_dim = (
+        None if values.is_null("q_lora_rank") else values.integer("q_lora_rank"),
+        head_width(values),
+    )
+    _check_projection(max(dim, kv_rank, q_rank or 0), heads, content_dim + max(rope_dim, value_dim))
+    return LatentAttention(
+        dim,
+        heads,
+        encoding=build(describe_values(values, {}).recipe()),
+        kv_rank=kv_rank,
+        q_rank=q_rank,
+        content_dim=content_dim,
+        rope_dim=rope_dim,
+        value_dim=value_dim,
+        causal=True,
+        bias=values.flag("attention_bias", False),
+        dropout=_dropout(values, "attention_dropout"),
+    )
+
+
+def _check_projection(dim: int, heads: int, head_dim: int) -> None:
+    if dim * heads * head_dim > MAX_PROJECTION_VALUES:
+        raise ValueError(
+            f"hidden_size={dim} by {heads} heads of {head_dim} is past the limit of "
+            "2**30 weights in a projection"
+        )
 
 
 def _switch(values: Values, option: bool | str) -> bool:
