@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +32,7 @@ def waves_of(recipe: Recipe | None, description: Description) -> Waves | None:
         plain = _sinusoidal_frequencies(recipe)
         return Waves(plain, plain, plain)
     rope = RotaryEmbedding(**recipe.settings)
-    plain = RotaryEmbedding(**dict(recipe.settings, scaling=None)).frequencies()
+    plain = RotaryEmbedding(**_changed(recipe, scaling=None)).frequencies()
     # A dynamic rule starts at the config's maximum, and is meant to reach `factor` times as far.
     length = description.max_length
     if length and length == description.trained_length:
@@ -47,8 +48,12 @@ def wavelengths(frequencies: Tensor) -> Tensor:
     return math.tau / frequencies
 
 
+def _changed(recipe: Recipe, **changes: Any) -> dict[str, Any]:
+    return recipe.settings | changes
+
+
 def _sinusoidal_frequencies(recipe: Recipe) -> Tensor:
     """A frequency is the angle at position 1."""
-    encoding = SinusoidalEmbedding(**dict(recipe.settings, interleaved=True, index_offset=0))
+    encoding = SinusoidalEmbedding(**_changed(recipe, interleaved=True, index_offset=0))
     row = encoding.rows(torch.ones(1, dtype=torch.float64), dtype=torch.float64)[0]
     return torch.atan2(row[:-1:2], row[1::2])
