@@ -15,7 +15,7 @@ from torch_rope.attention import Transformer
 from torch_rope.checks import check_int, check_number
 from torch_rope.cli.files import FilePath, python_reference, read_text
 from torch_rope.cli.training import ENCODINGS, Training, check_device, new_model, next_token_loss, train
-from torch_rope.config.source import _preset_folder
+from torch_rope.config.source import preset_folder
 from torch_rope.config.values import brief
 from torch_rope.encodings import LearnedEmbedding
 
@@ -74,7 +74,7 @@ def compare(
 
 
 def default_settings() -> dict[str, Any]:
-    return read_settings(_preset_folder() / "experiments" / "compare.json")
+    return read_settings(preset_folder() / "experiments" / "compare.json")
 
 
 def read_settings(path: FilePath) -> dict[str, Any]:

@@ -29,10 +29,11 @@ def waves_of(recipe: Recipe | None, description: Description) -> Waves | None:
     if recipe is None or recipe.kind not in ("rotary", "sinusoidal"):
         return None
     if recipe.kind == "sinusoidal":
-        plain = _sinusoidal_frequencies(recipe)
+        plain = SinusoidalEmbedding(**recipe.settings).frequencies()
         return Waves(plain, plain, plain)
     rope = RotaryEmbedding(**recipe.settings)
-    plain = RotaryEmbedding(**_changed(recipe, scaling=None)).frequencies()
+    unscaled: dict[str, Any] = recipe.settings | {"scaling": None}
+    plain = RotaryEmbedding(**unscaled).frequencies()
     # A dynamic rule starts at the config's maximum, and is meant to reach `factor` times as far.
     length = description.max_length
     if length and length == description.trained_length:
@@ -46,14 +47,3 @@ def waves_of(recipe: Recipe | None, description: Description) -> Waves | None:
 def wavelengths(frequencies: Tensor) -> Tensor:
     """Tokens per turn; infinite for a pair that stands still."""
     return math.tau / frequencies
-
-
-def _changed(recipe: Recipe, **changes: Any) -> dict[str, Any]:
-    return recipe.settings | changes
-
-
-def _sinusoidal_frequencies(recipe: Recipe) -> Tensor:
-    """A frequency is the angle at position 1."""
-    encoding = SinusoidalEmbedding(**_changed(recipe, interleaved=True, index_offset=0))
-    row = encoding.rows(torch.ones(1, dtype=torch.float64), dtype=torch.float64)[0]
-    return torch.atan2(row[:-1:2], row[1::2])

@@ -26,7 +26,7 @@ def presets() -> list[str]:
     >>> "qwen3-8b" in presets()
     True
     """
-    return sorted(path.stem for path in _preset_folder().glob("*.json"))
+    return sorted(path.stem for path in preset_folder().glob("*.json"))
 
 
 def read_source(source: Source) -> Mapping[str, Any]:
@@ -42,7 +42,7 @@ def read_source(source: Source) -> Mapping[str, Any]:
     )
 
 
-def _preset_folder() -> Path:
+def preset_folder() -> Path:
     package = Path(__file__).parents[1]
     installed = package / "configs"
     return installed if installed.is_dir() else package.parent / "configs"
@@ -54,7 +54,7 @@ def _locate(source: str | os.PathLike) -> Path:
     if os.path.exists(file):
         return Path(file)
     if isinstance(source, str) and source.lower() in presets():
-        return _preset_folder() / f"{source.lower()}.json"
+        return preset_folder() / f"{source.lower()}.json"
     if file != path:
         raise FileNotFoundError(f"source={path!r} is a folder with no config.json; name the file itself")
     missing = f"source={path!r} is not a file, a folder or a preset ({', '.join(presets())})"

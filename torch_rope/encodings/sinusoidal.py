@@ -61,6 +61,10 @@ class SinusoidalEmbedding(AbsoluteEncoding):
         self._geometry = Geometry(width, width, 0, self.interleaved, additive=True) if fits_kernel else None
         self._key = ("sinusoidal", width, self.theta, self.interleaved, self.endpoint, self.index_offset)
 
+    def frequencies(self) -> Tensor:
+        """Radians per position for each pair of one axis, in float64."""
+        return self._spectrum.frequencies(torch.device("cpu"))[0, : self.dim // self.num_axes // 2].clone()
+
     def rows(self, positions: Tensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
         """The encoding of each position, (..., dim). Three dimensions are (axes, batch, seq)."""
         check_position_values("positions", positions)
