@@ -38,7 +38,9 @@ def exact_cos_sin(positions: Tensor, frequencies: Tensor, factor: float, dtype: 
     angles = positions[0] * frequencies[0]
     for axis in range(1, frequencies.shape[0]):
         angles = angles + positions[axis % positions.shape[0]] * frequencies[axis]
-    cos, sin = angles.cos(), angles.sin()
+    # ONNX Runtime has long had a float64 sine, and only lately a cosine.
+    cos = 1 - 2 * (angles / 2).sin().square() if torch.compiler.is_exporting() else angles.cos()
+    sin = angles.sin()
     if factor != 1:
         cos, sin = cos * factor, sin * factor
     if torch.compiler.is_compiling():

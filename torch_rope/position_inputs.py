@@ -91,7 +91,7 @@ def resolve_positions(
     else:
         check_positions(positions, batch, seq, num_axes)
         positions = widen(positions.to(device))
-    if isinstance(offset, list | tuple):
+    if isinstance(offset, (list, tuple)):
         offset = torch.tensor(offset, device=device)
     if not isinstance(offset, Tensor):
         if is_eager():  # a traced offset is symbolic

@@ -83,14 +83,14 @@ def _rotate_by_definition(
         )
     cos, sin = angles.rows(k if k is not None and k.dtype is torch.float64 else q, q.shape[seq_dim])
     rows = Rows(cos, -sin if inverse else sin)
-
-    def rotated(x: Tensor, norm: Norm | None) -> Tensor:
-        return restore_layout(
-            reference.rotate(heads_first(x, seq_dim), rows, geometry, norm), x.ndim, seq_dim
-        )
-
-    q_norm, k_norm = norms or (None, None)
-    return rotated(q, q_norm), None if k is None else rotated(k, k_norm)
+    q_out, k_out = (
+        None
+        if x is None
+        else restore_layout(reference.rotate(heads_first(x, seq_dim), rows, geometry, norm), x.ndim, seq_dim)
+        for x, norm in zip((q, k), norms or (None, None), strict=True)
+    )
+    assert q_out is not None
+    return q_out, k_out
 
 
 def _record(q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, fused: Fused | None) -> Pair:
