@@ -14,14 +14,14 @@ import torch
 from benchmarks import attention, corners, rotation
 
 SUITES = {
-    "forward": (partial(rotation.plain, backward=False), [1, 16, 128, 512, 4096, 32768]),
-    "backward": (partial(rotation.plain, backward=True), [1, 16, 128, 512, 4096, 32768]),
-    "norm": (rotation.with_norm, [1, 128, 512, 4096]),
+    "forward": (partial(rotation.plain, backward=False), [1, 16, 512, 4096, 32768]),
+    "backward": (partial(rotation.plain, backward=True), [1, 512, 4096, 32768]),
+    "norm": (rotation.with_norm, [1, 512, 4096]),
     "variants": (rotation.variants, [1, 512, 4096]),
-    "routes": (rotation.other_routes, [1, 24, 700, 4096]),
+    "routes": (rotation.other_routes, [1, 24, 700]),
     "decode": (attention.decode, [4096, 16384]),
     "forms": (attention.forms, [1024, 10240]),
-    "corners": (corners.corners, [7, 300, 3000]),
+    "corners": (corners.corners, [7, 2000]),
     "costs": (corners.costs, [4096]),
 }
 

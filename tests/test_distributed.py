@@ -184,7 +184,9 @@ def check_attention_on_a_sharded_sequence_or_batch(rank, mesh):
     for name in ENCODINGS:
         block, x = make_block(name), torch.randn(2, 8, 32).double()
         replicated = distribute_module(copy.deepcopy(block), mesh)
-        for dim in (0, 1):
+        for dim in (
+            (0, 1) if torch.__version__ >= "2.13" else (0,)
+        ):  # older nn.Linear takes no sharded sequence
             out = replicated(distribute_tensor(x, mesh, [Shard(dim)]), attention_mask=mask)
             assert_close(out.full_tensor(), block(x, attention_mask=mask))
 

@@ -47,7 +47,7 @@ def test_bad_input_is_refused(call, message):
 
 def rope_index(family, segments, **extra):
     """What transformers gives for text, a 2 x 3 image and video, with patches merged 2 x 2."""
-    transformers = pytest.importorskip("transformers")
+    transformers = pytest.importorskip("transformers", minversion="5.27")  # earlier ones round the seconds
     with torch.device("meta"):
         model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family))
     kinds = [

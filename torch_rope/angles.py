@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_rope import tables
 from torch_rope.position_inputs import by_axis, check_positions, widen
-from torch_rope.tracing import is_eager
+from torch_rope.tracing import is_eager, is_exporting
 
 _CPU = torch.device("cpu")
 
@@ -39,7 +39,7 @@ def exact_cos_sin(positions: Tensor, frequencies: Tensor, factor: float, dtype: 
     for axis in range(1, frequencies.shape[0]):
         angles = angles + positions[axis % positions.shape[0]] * frequencies[axis]
     # ONNX Runtime has long had a float64 sine, and only lately a cosine.
-    cos = 1 - 2 * (angles / 2).sin().square() if torch.compiler.is_exporting() else angles.cos()
+    cos = 1 - 2 * (angles / 2).sin().square() if is_exporting() else angles.cos()
     sin = angles.sin()
     if factor != 1:
         cos, sin = cos * factor, sin * factor

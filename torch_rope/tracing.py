@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _has_storage, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -20,6 +20,11 @@ def is_transformed() -> bool:
 def is_eager() -> bool:
     """Nothing is recording, faking or transforming torch's operations."""
     return not (is_compiling() or is_transformed() or _len_torch_dispatch_stack() or _is_tracing())
+
+
+def is_exporting() -> bool:
+    """torch's own function is true under plain torch.compile too, in 2.11 and earlier."""
+    return torch.compiler._is_exporting_flag
 
 
 def may_call_operators() -> bool:

@@ -11,7 +11,7 @@ import torch
 Call = Callable[[], Any]
 _ROUNDS = 7
 _SECONDS_PER_ROUND = 0.02
-_SLOW_SECONDS = 0.3  # such a call gets three rounds only
+_SLOW_SECONDS = 0.3  # such a call is timed three times only
 
 
 def race(calls: dict[str, Call], device: str, flush: bool = True) -> dict[str, float]:
@@ -25,13 +25,15 @@ def race(calls: dict[str, Call], device: str, flush: bool = True) -> dict[str, f
     for name, call in calls.items():
         call()
         first[name] = measure(call, 1, device)
-    samples: dict[str, list[float]] = {name: [] for name in calls}
+    samples: dict[str, list[float]] = {
+        name: [took] if took >= _SLOW_SECONDS else [] for name, took in first.items()
+    }
     gc.collect()
     for turn in range(_ROUNDS):
         for name, call in calls.items():
             if first[name] < _SLOW_SECONDS:
                 call()  # the previous contender has left the caches and the allocator in its own state
-            elif turn >= 3:
+            elif turn >= 2:
                 continue
             samples[name].append(measure(call, max(int(_SECONDS_PER_ROUND / first[name]), 1), device))
     return {name: 1e6 * statistics.median(values) for name, values in samples.items()}
@@ -77,7 +79,7 @@ def peak_megabytes(call: Call, device: str) -> float:
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For one shape alone, which is the compiler's best case. Compile a case's functions before calling any."""
+    """For one shape alone, the compiler's best case. It resets the compiler, so call none until all are made."""
     torch.compiler.reset()
     return torch.compile(function, dynamic=False, fullgraph=True)
 
