@@ -1,6 +1,7 @@
-"""Time whole transformers models on the CPU: `patch` against stock.
+"""Time whole transformers models on the CPU: `patch`, or rectified attention, against stock.
 
     python scripts/benchmark_models.py [MODEL ...]
+    python scripts/benchmark_models.py --rectified 8192 [MODEL ...]
 
 The two sides share their weights and take turns, so that drift in the machine's speed hits both alike.
 """
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from torch_rope import patch
+from torch_rope import extend_context, patch
 
 MODELS = ["EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 Step = Callable[[], object]
@@ -56,7 +57,7 @@ def race(stock: Step, ours: Step, seconds: float) -> tuple[float, float, float]:
     for step in order:
         step()
     deadline = time.perf_counter() + seconds
-    while len(times[ours]) < 4 or time.perf_counter() < deadline:
+    while len(times[ours]) < 2 or time.perf_counter() < deadline:
         order.reverse()
         for step in order:
             start = time.perf_counter()
@@ -73,14 +74,20 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=MODELS, help="Hub ids or folders")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--seconds", type=float, default=8.0, help="for each row")
+    parser.add_argument("--rectified", type=int, metavar="LENGTH", help="taken as 4x the trained length")
     options = parser.parse_args()
     print(f"{options.dtype}, {torch.get_num_threads()} threads\n")
     print("| Model | Work | Stock, ms | Ours, ms | Ours / stock |\n|---|---|---|---|---|")
     for name in options.models:
         stock = AutoModelForCausalLM.from_pretrained(name, dtype=options.dtype)
         ours = twin(stock)
-        patch(ours)
-        for work, length in [(prefill, 512), (decode, 128), (train, 256)]:
+        if longest := options.rectified:
+            extend_context(ours, longest, trained_length=longest // 4)
+            rows = [(work, length) for length in (longest // 4, longest) for work in (prefill, decode)]
+        else:
+            patch(ours)
+            rows = [(prefill, 512), (decode, 128), (train, 256)]
+        for work, length in rows:
             tokens = torch.randint(stock.config.vocab_size, (1, length))
             theirs, mine, ratio = race(work(stock, tokens), work(ours, tokens), options.seconds)
             print(

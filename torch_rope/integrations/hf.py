@@ -11,7 +11,7 @@ from torch import nn
 
 from torch_rope.checks import import_extra
 
-OLDEST_VERSION = (5, 0)
+OLDEST_VERSION = (5, 27)
 
 
 def import_transformers() -> ModuleType:

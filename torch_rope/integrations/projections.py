@@ -43,7 +43,7 @@ class RotatesProjections:
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         rope, names = self._rotation
         positions = kwargs.pop(GRID_POSITIONS, kwargs.get("position_ids"))
-        cache = kwargs.get("cache", kwargs.get("past_key_values"))
+        cache = kwargs.get("cache")
         offset = cache.get_seq_length(self.layer_idx) if positions is None and cache is not None else 0
         rotate = partial(rope.rotate, positions=positions, offset=offset, seq_dim=1)
         fused = len(names) == 1

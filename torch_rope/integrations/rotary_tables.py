@@ -25,7 +25,6 @@ class Origin(NamedTuple):
 
     layout: Layout
     rows: Rows
-    positions: Tensor
 
 
 def origin_of(table: Tensor) -> Origin | None:
@@ -75,10 +74,10 @@ class ExactTables(nn.Module):
         form, positions = self.form, position_ids.to(x.device)
         rows = self._rows(positions, compute_dtype(x.dtype))
         tables = spread(rows, form.layout)
-        if form.follows_dtype:
+        if form.follows_dtype and x.dtype is not rows.cos.dtype:
             tables = tuple(table.to(x.dtype) for table in tables)
         for table in tables:
-            table.torch_rope_origin = Origin(form.layout, rows, positions)  # type: ignore[attr-defined]
+            table.torch_rope_origin = Origin(form.layout, rows)  # type: ignore[attr-defined]
         if form.layout == "complex":
             return tables[0]
         return tables[::-1] if form.sine_first else tables
@@ -87,18 +86,19 @@ class ExactTables(nn.Module):
         form, encoding = self.form, self.encoding
         # transformers takes one length for the whole batch.
         length = positions.max() + 1 if encoding.reads_length else None
-        if form.axes_last:
-            positions = positions.movedim(-1, 0)
-        elif form.num_axes > 1:
-            positions = positions.expand(form.num_axes, -1, -1)
+        if form.num_axes == 1 and positions.ndim == 2:
+            cos, sin = encoding.cos_sin(positions, length=length, dtype=dtype)
         else:
-            positions = positions[None]
-        flat = positions.reshape(form.num_axes, 1, -1)[: encoding.num_axes]
-        cos, sin = encoding.cos_sin(flat, length=length, dtype=dtype)
-        if self.gain != 1:
-            cos, sin = cos * self.gain, sin * self.gain
-        shape = (*positions.shape[1:], encoding.rotary_dim // 2)
-        return Rows(cos.view(shape), sin.view(shape))
+            by_axis = self._axes_first(positions)
+            flat = by_axis.reshape(form.num_axes, 1, -1)[: encoding.num_axes]
+            rows = encoding.cos_sin(flat, length=length, dtype=dtype)
+            cos, sin = (row.view(*by_axis.shape[1:], row.shape[-1]) for row in rows)
+        return Rows(cos, sin) if self.gain == 1 else Rows(cos * self.gain, sin * self.gain)
+
+    def _axes_first(self, positions: Tensor) -> Tensor:
+        if self.form.axes_last:
+            return positions.movedim(-1, 0)
+        return positions.expand(self.form.num_axes, -1, -1) if self.form.num_axes > 1 else positions[None]
 
 
 class UsesExactTables:
