@@ -66,7 +66,7 @@ def pair_scores(encoding, q, k, positions):
         if isinstance(encoding, tr.XPos):
             width = q.shape[-1]
             zeta = (torch.arange(0, width, 2, dtype=torch.float64) + 0.4 * width) / (1.4 * width)
-            terms = terms * zeta.repeat(2) ** (distance.clamp(min=0)[..., None] / encoding.scale_base)
+            terms = terms * zeta.repeat(2) ** (distance[..., None] / encoding.scale_base)
         return terms.sum(-1), 0
     if isinstance(encoding, tr.ShawRelative):
         reach = encoding.max_distance

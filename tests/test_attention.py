@@ -51,10 +51,11 @@ def test_output_and_gradients_match_the_formula(name, window, blocks):
 
 
 @every_encoding
+@pytest.mark.parametrize("lowest_step", [1, -4])  # a later token may have an earlier position
 @torch.no_grad()
-def test_each_row_uses_its_own_positions(name, blocks):
+def test_each_row_uses_its_own_positions(name, lowest_step, blocks):
     block, x = make_block(name), inputs(2, 13)
-    positions = torch.randint(1, 5, (2, 13)).cumsum(-1) + torch.tensor([[0], [200]])
+    positions = torch.randint(lowest_step, 5, (2, 13)).cumsum(-1) + torch.tensor([[60], [200]])
     expected = [oracle.attention(block, *row) for row in zip(x, positions, strict=True)]
     assert_close(block(x, positions), torch.stack(expected), **EXACT)
 

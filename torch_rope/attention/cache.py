@@ -73,8 +73,13 @@ class KVCache:
             raise
 
     def held(self) -> list[Tensor]:
-        """Views of what is remembered, in the order given to `append`."""
+        """What is remembered, in the order given to `append`."""
         count = self._count()
+        if (
+            self._keep is not None and not is_eager()
+        ):  # a slice would cost one more graph when the window fills
+            slots = torch.arange(self._stop - count, self._stop, device=self._buffers[0].device)
+            return [buffer.index_select(2, slots) for buffer in self._buffers]
         return [buffer.narrow(2, self._stop - count, count) for buffer in self._buffers]
 
     def key_slot(self, count: int) -> Tensor | None:
@@ -132,7 +137,7 @@ class KVCache:
         return self._stop if self._keep is None else torch.sym_min(self._stop, self._keep)
 
     def _has_room(self, count: int) -> bool:
-        return bool(self._buffers) and self._stop + count <= self._buffers[0].shape[2]
+        return len(self._buffers) > 0 and self._stop + count <= self._buffers[0].shape[2]
 
     def _move(self, like: list[Tensor], room: int) -> None:
         held = self.held()
@@ -142,8 +147,8 @@ class KVCache:
         else:
             buffers = _allocate(like, room)
         self._buffers, self._stop = buffers, self._count()
-        for buffer, old in zip(buffers, held, strict=False):
-            buffer.narrow(2, 0, self._stop).copy_(old)
+        for index, old in enumerate(held):
+            buffers[index].narrow(2, 0, self._stop).copy_(old)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_owner": None}

@@ -222,7 +222,8 @@ def check_length(length: Length, batch: int | None, seq: int) -> None:
     check_position_values("length", length)
     wanted = (batch, seq)
     if length.ndim > 2 or any(
-        want is not None and size not in (1, want) for size, want in zip(length.shape, wanted, strict=False)
+        want is not None and size not in (1, want)
+        for size, want in zip(length.shape, wanted[: length.ndim], strict=True)
     ):
         raise ValueError(
             f"length has shape {tuple(length.shape)}; expected a number, (batch,) or (batch, seq) = {wanted}"

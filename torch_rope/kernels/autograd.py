@@ -204,7 +204,10 @@ def _backward_with_norms(
         return grad_q, grad_k, weight_grads[0], weight_grads[1]
     # A higher derivative or a batch of gradients: take the steps one by one, in torch.
     results: list[Any] = [None] * 4
-    for side, (grad, x, norm) in enumerate(zip(grads, fused.inputs or (), (fused.q, fused.k), strict=False)):
+    assert fused.inputs is not None
+    for side, grad in enumerate(grads):
         turned_back = route(grad.to(compute_dtype(grad.dtype)), None, angles, inverse, None)[0]
-        results[side], results[side + 2] = reference.norm_gradients(turned_back, x, norm)
+        results[side], results[side + 2] = reference.norm_gradients(
+            turned_back, fused.inputs[side], (fused.q, fused.k)[side]
+        )
     return tuple(results)

@@ -111,7 +111,7 @@ def batch_and_seq(x: Tensor, seq_dim: int, name: str = "q") -> tuple[int, int]:
 def check_call(q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, norms: Norms | None) -> None:
     geometry, seq_dim = rotation.geometry, rotation.seq_dim
     named = [("x", q)] if k is None else [("q", q), ("k", k)]
-    for (name, x), norm in zip(named, norms or (None, None), strict=False):
+    for (name, x), norm in zip(named, (norms or (None, None))[: len(named)], strict=True):
         batch, seq = batch_and_seq(x, seq_dim, name)
         if x.shape[-1] != geometry.head_dim:
             raise ValueError(

@@ -1,0 +1,56 @@
+"""Draws docs/images/speed.png from the forward table in docs/performance.md."""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+DOCS = Path(__file__).parent.parent / "docs"
+SERIES = {
+    "transformers": ("transformers", "#c44e52", "-"),
+    "compiled": ("transformers, compiled", "#dd8452", "-"),
+    "ONNX Runtime": ("ONNX Runtime", "#8172b3", "-"),
+    "ids": ("torch_rope", "#1f5fa8", "-"),
+    "copy": ("clone()", "#777777", "--"),
+}
+
+
+def forward_rows() -> list[dict[str, str]]:
+    section = (
+        (DOCS / "performance.md").read_text("utf-8").split("### Forward, microseconds")[1].split("###")[0]
+    )
+    header, _, *rows = (
+        [cell.strip() for cell in line.split("|")] for line in section.splitlines() if "|" in line
+    )
+    return [dict(zip(header, row, strict=True)) for row in rows]
+
+
+def main() -> None:
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
+    for panel, dtype in zip(panels, ("float32", "bfloat16"), strict=True):
+        rows = [row for row in forward_rows() if (row["dtype"], row["pairs"]) == (dtype, "halves")]
+        tokens = [int(row["tokens"]) for row in rows]
+        for column, (label, colour, style) in SERIES.items():
+            if rows[0][column]:
+                per_token = [float(row[column].replace(",", "")) / int(row["tokens"]) for row in rows]
+                panel.loglog(
+                    tokens,
+                    per_token,
+                    style,
+                    marker="o",
+                    color=colour,
+                    label=label,
+                    linewidth=3 if column == "ids" else 1.5,
+                )
+        panel.set(title=dtype, xlabel="tokens")
+        panel.set_xticks(tokens, [f"{count:,}" for count in tokens])
+        panel.minorticks_off()
+        panel.yaxis.set_major_formatter("{x:g}")
+        panel.grid(alpha=0.25)
+    panels[0].set_ylabel("microseconds per token (lower is better)")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure.savefig(DOCS / "images" / "speed.png", dpi=110)
+
+
+if __name__ == "__main__":
+    main()
