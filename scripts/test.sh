@@ -7,4 +7,4 @@ set_up dev
 .venv/bin/ruff format --check .
 .venv/bin/mypy
 # The workers share cores, so their OpenMP threads must not spin while they wait.
-OMP_WAIT_POLICY=PASSIVE .venv/bin/python -m pytest --numprocesses 2 --dist worksteal "$@"
+OMP_WAIT_POLICY=PASSIVE .venv/bin/python -m pytest --numprocesses 2 --dist worksteal --durations 5 "$@"

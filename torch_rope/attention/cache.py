@@ -75,9 +75,8 @@ class KVCache:
     def held(self) -> list[Tensor]:
         """What is remembered, in the order given to `append`."""
         count = self._count()
-        if (
-            self._keep is not None and not is_eager()
-        ):  # a slice would cost one more graph when the window fills
+        if self._keep is not None and not is_eager():
+            # A slice would cost one more graph when the window fills.
             slots = torch.arange(self._stop - count, self._stop, device=self._buffers[0].device)
             return [buffer.index_select(2, slots) for buffer in self._buffers]
         return [buffer.narrow(2, self._stop - count, count) for buffer in self._buffers]

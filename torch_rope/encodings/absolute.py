@@ -25,10 +25,8 @@ class AbsoluteEncoding(PositionEncoding):
                 f"x is {describe(x)}; expected floating-point (batch, seq, dim) with dim={self.dim}"
             )
         if type(offset) is not int or abs(offset) > MAX_OFFSET:
-            positions, offset = (
-                resolve_positions(positions, offset, *_batch_and_seq(x), x.device, self.num_axes),
-                0,
-            )
+            positions = resolve_positions(positions, offset, *_batch_and_seq(x), x.device, self.num_axes)
+            offset = 0
         elif positions is not None:
             check_positions(positions, *_batch_and_seq(x), self.num_axes)
         return self._encode(x, positions, offset)
