@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # On a machine with a GPU: the CUDA tests, then the benchmark. It uses the Python that is active, and
-# installs nothing. Liger and flash-attention join the benchmark if they are installed.
+# installs nothing: it needs pytest, hypothesis, einops and transformers.
+# Liger and flash-attention join the benchmark if they are installed.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}"
