@@ -65,7 +65,7 @@ class FusedRotation:
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Any, dict[str, Any]]:
         """The first input, the second or None, and all arguments by name."""
-        given = dict(zip(self.parameters, args, strict=False), **kwargs)
+        given = dict(zip(self.parameters[: len(args)], args, strict=True), **kwargs)
         return given[self.inputs[0]], given.get(self.inputs[1]) if len(self.inputs) > 1 else None, given
 
     def _rows(self, tables: list[Tensor]) -> Rows | None:
