@@ -1,6 +1,5 @@
 """`torch-rope compare`: the same small model trained with each encoding, then tested on longer input."""
 
-import json
 import math
 from collections.abc import Mapping
 from dataclasses import fields
@@ -15,7 +14,7 @@ from torch_rope.attention import Transformer
 from torch_rope.checks import check_int, check_number
 from torch_rope.cli.files import FilePath, python_reference, read_text
 from torch_rope.cli.training import ENCODINGS, Training, check_device, new_model, next_token_loss, train
-from torch_rope.config.source import preset_folder
+from torch_rope.config.source import parse_object, preset_folder
 from torch_rope.config.values import brief
 from torch_rope.encodings import LearnedEmbedding
 
@@ -78,14 +77,7 @@ def default_settings() -> dict[str, Any]:
 
 
 def read_settings(path: FilePath) -> dict[str, Any]:
-    text = read_text(path, _MAX_SETTINGS_CHARACTERS)
-    try:
-        settings = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON ({error})") from error
-    if not isinstance(settings, dict):
-        raise ValueError(f"{path} holds a JSON {type(settings).__name__}; settings are a JSON object")
-    return settings
+    return parse_object(read_text(path, _MAX_SETTINGS_CHARACTERS), path, "settings are a JSON object")
 
 
 def _checked(changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -79,10 +79,15 @@ def _read_file(path: Path) -> Mapping[str, Any]:
             f"{path} is larger than {MAX_CONFIG_BYTES >> 20} MiB, the limit for a config; "
             "name the model's config.json"
         )
+    return parse_object(content, path, "a config is a JSON object", "; name the model's config.json")
+
+
+def parse_object(content: str | bytes, path: object, rule: str, advice: str = "") -> dict[str, Any]:
+    """`rule` ends the error for JSON of another type, and `advice` the one for text that is not JSON."""
     try:
-        config = json.loads(content)
+        parsed = json.loads(content)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON ({error}); name the model's config.json") from error
-    if not isinstance(config, dict):
-        raise ValueError(f"{path} holds a JSON {type(config).__name__}; a config is a JSON object")
-    return config
+        raise ValueError(f"{path} is not valid JSON ({error}){advice}") from error
+    if not isinstance(parsed, dict):
+        raise ValueError(f"{path} holds a JSON {type(parsed).__name__}; {rule}")
+    return parsed

@@ -65,8 +65,8 @@ class Frequencies:
         self.factor = check_number("attention_factor", scaling.table_factor()) if scaling else 1.0
         with untraced():
             values = torch.tensor(unscaled, dtype=torch.float64, device=_CPU)
-            self._unscaled, self._per_head, self._mixed = Spectrum(values), values.ndim > 1, values.ndim == 3
-            self.num_axes = len(values) if self._mixed else max(axes or (0,)) + 1
+            self._unscaled, self._per_head = Spectrum(values), values.ndim > 1
+            self.num_axes = len(values) if values.ndim == 3 else max(axes or (0,)) + 1
             self._axis_of_pair = None
             if axes is not None:
                 chosen = torch.tensor(axes, device=_CPU) == torch.arange(self.num_axes, device=_CPU)[:, None]
