@@ -3,6 +3,7 @@ import os
 
 import pytest
 import torch
+import torch._functorch.config
 from hypothesis import HealthCheck, settings
 
 import torch_rope
@@ -10,6 +11,8 @@ import torch_rope
 HAS_CUDA = torch.cuda.is_available()
 if not HAS_CUDA:
     os.environ.setdefault("TRITON_INTERPRET", "1")
+# That cache knows our operators by name and version, so it would hide a change to their code.
+torch._functorch.config.enable_autograd_cache = False
 
 # HYPOTHESIS_PROFILE=long searches new ground; the default is seeded and quick.
 _shared = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}

@@ -196,12 +196,54 @@ def test_the_operators_pass_opcheck():
     backend = torch._dynamo.backends.common.aot_autograd(fw_compiler=recording)
     for name in ("rotary", "learnable"):
         block = make_block(name, torch.float32, sliding_window=3)
-        counted(block, backend)[0](torch.randn(2, 6, 32)).sum().backward()
+        counted(block, backend, dynamic=True)[0](torch.randn(2, 6, 32)).sum().backward()
     assert {operator.name() for operator, _ in calls} == {
         f"torch_rope::{name}" for name in ("rotate", "attend", "attend_backward")
     }
     for operator, args in calls:
         torch.library.opcheck(operator, args)
+
+
+def test_the_operator_that_the_compiler_takes_apart_passes_opcheck():
+    def check_each(graph, example_inputs):
+        class Check(torch.fx.Interpreter):
+            def call_function(self, target, args, kwargs):
+                if target is torch.ops.torch_rope.rotary.default:
+                    calls.append(torch.utils._pytree.tree_map_only(torch.Tensor, as_leaf, args))
+                return super().call_function(target, args, kwargs)
+
+        return Check(graph).run
+
+    def as_leaf(x):
+        return x.detach().clone().requires_grad_(x.requires_grad)
+
+    calls = []
+    for name, norm in (("rotary", False), ("learnable", True)):
+        counted(make_block(name, torch.float32, qk_norm=norm), check_each)[0](torch.randn(2, 6, 32))
+    assert len(calls) == 2
+    for args in calls:
+        torch.library.opcheck(torch.ops.torch_rope.rotary.default, args)
+
+
+def test_a_compiled_call_still_names_its_mistake():
+    torch.compiler.reset()
+    compiled = torch.compile(tr.RotaryEmbedding(16), backend="aot_eager")
+    with pytest.raises((ValueError, RuntimeError), match="must be head_dim=16"):
+        compiled(torch.zeros(1, 2, 3, 8), torch.zeros(1, 2, 3, 8))
+
+
+@pytest.mark.parametrize("total", [None, 5])
+def test_position_builders_compile(total):
+    def build(bounds, mask):
+        return (
+            tr.positions.packed_positions(bounds, total),
+            tr.positions.positions_from_mask(mask),
+            tr.positions.grid_positions((2, 3), prefix_tokens=1),
+            tr.positions.multimodal_positions([2, (2, 3), 1]),
+        )
+
+    inputs = torch.tensor([0, 2, 2, 5]), torch.tensor([[0, 1, 1], [1, 1, 0]])
+    assert_close(counted(build)[0](*inputs), build(*inputs))
 
 
 def export(module, example):

@@ -24,10 +24,33 @@ def test_shards_cover_the_row_and_keep_each_position(zigzag, world_size):
             assert whole[indices].sum() * world_size == whole.sum()
 
 
+@pytest.mark.parametrize("documents", [0, 1, 7, 20, 300])
+def test_builders_agree_with_a_loop_for_few_and_many_documents(documents):
+    lengths = torch.randint(4, (documents,)) * 6
+    bounds = torch.cat((torch.zeros(1, dtype=torch.long), lengths.cumsum(0)))
+    within = [position for length in lengths.tolist() for position in range(length)]
+    piece = [6 * position // length for length in lengths.tolist() for position in range(length)]
+    assert positions.packed_positions(bounds).tolist() == within
+    for rank in range(3):
+        mine = [index for index in range(len(within)) if piece[index] in (rank, 5 - rank)]
+        assert positions.shard_indices(bounds, rank, 3, zigzag=True).tolist() == mine
+        assert positions.shard_positions(bounds, rank, 3, zigzag=True).tolist() == [within[i] for i in mine]
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int32, torch.int64, torch.bfloat16])
+def test_a_mask_of_any_dtype_gives_whole_positions_and_stays_as_it_was(dtype):
+    mask = (torch.arange(400) >= 2).to(dtype)
+    given = mask.clone()
+    torch.testing.assert_close(positions.positions_from_mask(given), (torch.arange(400) - 2).clamp(min=0))
+    assert torch.equal(given, mask)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda: positions.packed_positions([2, 3]), "must be 0, then the running total"),
+        (lambda: positions.packed_positions([*range(50), 3, 60]), "must be 0, then the running total"),
+        (lambda: positions.positions_from_mask(torch.tensor([[-1, 0, 1]])), "other than 0 and 1"),
         (lambda: positions.packed_positions([0.0, 3.0]), "int32 or int64"),
         (lambda: positions.positions_from_mask(torch.tensor([[1, 1, 2]])), "other than 0 and 1"),
         (

@@ -107,7 +107,7 @@ def test_a_far_position_builds_no_table(cpu_backend):
 
 def test_the_cache_stays_within_its_bounds():
     for theta in range(100):
-        tr.SinusoidalEmbedding(4, theta + 2)(torch.zeros(1, 4))
+        tr.SinusoidalEmbedding(4, theta + 2)(torch.zeros(100, 4))
     assert len(tr.cache_info()) == tables.MAX_TABLES_PER_DEVICE
     for theta in range(6):
         tr.SinusoidalEmbedding(2048, theta + 2)(torch.zeros(8192, 2048, device="meta"))

@@ -20,12 +20,12 @@ from torch_rope.encodings import (
 )
 from torch_rope.kernels import backend_for, use_backend
 from torch_rope.tables import cache_info, clear_cache
+from torch_rope.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from torch_rope.config import from_config
     from torch_rope.integrations import convert_pairing, extend_context, load_pretrained, patch, swap, unpatch
 
-__version__ = "0.1.0"
 __all__ = [
     "ALiBi",
     "Attention",

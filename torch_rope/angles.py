@@ -2,16 +2,19 @@
 
 import math
 from array import array
+from collections.abc import Hashable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_rope import tables
-from torch_rope.position_inputs import by_axis, check_positions, widen
-from torch_rope.tracing import is_eager, is_exporting
+from torch_rope.position_inputs import check_positions, widen
+from torch_rope.tracing import is_eager, is_exporting, is_readable, untraced
 
 _CPU = torch.device("cpu")
+_VALUES_WORTH_A_SEARCH = 4096
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -38,15 +41,20 @@ def exact_cos_sin(positions: Tensor, frequencies: Tensor, factor: float, dtype: 
     angles = positions[0] * frequencies[0]
     for axis in range(1, frequencies.shape[0]):
         angles = angles + positions[axis % positions.shape[0]] * frequencies[axis]
+    return _rounded_cos_sin(angles, factor, dtype)
+
+
+def _rounded_cos_sin(angles: Tensor, factor: float, dtype: torch.dtype) -> "Rows":
+    eager = is_eager()
     # ONNX Runtime has long had a float64 sine, and only lately a cosine.
-    cos = 1 - 2 * (angles / 2).sin().square() if is_exporting() else angles.cos()
+    cos = 1 - 2 * (angles / 2).sin().square() if not eager and is_exporting() else angles.cos()
     sin = angles.sin()
     if factor != 1:
         cos, sin = cos * factor, sin * factor
-    if torch.compiler.is_compiling():
-        # A stack is written to memory; otherwise the compiler repeats the trigonometry for every head.
-        return Rows(*torch.stack((cos.to(dtype), sin.to(dtype))).unbind())
-    return Rows(cos.to(dtype), sin.to(dtype))
+    if eager:
+        return Rows(cos.to(dtype=dtype), sin.to(dtype=dtype))  # the keyword is parsed sooner
+    # A stack is written to memory; otherwise the compiler repeats the trigonometry for every head.
+    return Rows(*torch.stack((cos.to(dtype), sin.to(dtype))).unbind())
 
 
 def _cos_sin_in_fixed_point(
@@ -73,15 +81,27 @@ class Spectrum:
 
     def __init__(self, frequencies: Tensor, factor: float = 1.0, *, tabled: bool = True) -> None:
         self.shape = tuple(frequencies.shape)
-        self.factor = factor
-        values = frequencies.flatten().tolist()
-        self.key = array("d", [*values, *self.shape, factor]).tobytes() if tabled else None
+        self.factor, self.row_width = factor, 2 * self.shape[-1]
+        self._values = array("d", frequencies.flatten().tolist())
+        self.cpu_address = self._values.buffer_info()[0]
         # Text is one constant to torch.compile, where each float would be an input with its own guard.
-        self._text = " ".join(map(float.hex, values))
+        self.text = ";".join(
+            (" ".join(map(str, self.shape)), float(factor).hex(), " ".join(map(float.hex, self._values)))
+        )
+        self.key: Hashable = self.text if tabled else None
         self._on_device: dict[torch.device, Tensor] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_on_device": {}}
+    @staticmethod
+    @lru_cache(maxsize=256)
+    def from_text(text: str) -> "Spectrum":
+        shape, factor, _ = text.split(";")
+        with untraced():
+            return Spectrum(
+                _values_in(text, _CPU).view([int(size) for size in shape.split()]), float.fromhex(factor)
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a Spectrum holds addresses; its owner copies its settings and derives it again")
 
     def frequencies(self, device: torch.device) -> Tensor:
         return self.resident(device) if is_eager() else self._new_tensor(device)
@@ -95,21 +115,51 @@ class Spectrum:
         return found
 
     def _new_tensor(self, device: torch.device) -> Tensor:
-        values = [float.fromhex(word) for word in self._text.split()]
-        return torch.tensor(values, dtype=torch.float64, device=float64_device(device)).view(self.shape)
+        return _values_in(self.text, float64_device(device)).view(self.shape)
 
     def cos_sin(self, positions: Tensor, dtype: torch.dtype) -> "Rows":
         """Rows for positions of shape (axes or 1, ...)."""
         return exact_cos_sin(positions.unsqueeze(-1), self.frequencies(positions.device), self.factor, dtype)
 
+    def cos_sin_at(self, positions: Tensor, dtype: torch.dtype) -> "Rows":
+        """Rows for positions that are the same on every axis."""
+        if self.shape[0] > 1 or positions.is_mps or positions.ndim == 0:
+            return self.cos_sin(positions[None], dtype)
+        return _rounded_cos_sin(
+            positions.unsqueeze(-1) * self.frequencies(positions.device), self.factor, dtype
+        )
+
+    def look_up(self, positions: Tensor, dtype: torch.dtype) -> "Rows":
+        """The same, from the table where that is faster."""
+        table = self.table_for(positions, dtype)
+        if table is None:
+            return self.cos_sin_at(positions, dtype)
+        return Rows(*[torch.embedding(half, positions) for half in table.chunk(2, -1)])
+
+    def table_rows(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
+        """What the table holds for these positions: cosines, then sines."""
+        return torch.cat(self.cos_sin_at(positions, dtype), -1)
+
     def table(self, start: int, count: int, device: torch.device, dtype: torch.dtype) -> Tensor | None:
-        """Cached rows of cosines, then sines, if these positions are worth a table."""
+        """Cached rows from position 0, if these positions are worth a table."""
         if self.key is None:
             return None
-        return tables.lookup(self.key, self._table_rows, 2 * self.shape[-1], start, count, device, dtype)
+        return tables.lookup(self.key, self.table_rows, self.row_width, start, count, device, dtype)
 
-    def _table_rows(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
-        return torch.cat(self.cos_sin(positions[None], dtype), -1)
+    def table_for(self, positions: Tensor, dtype: torch.dtype) -> Tensor | None:
+        """A table that `positions` index, if there are so many that finding it is sooner done than computing."""
+        if not is_readable(positions) or positions.is_floating_point():
+            return None
+        if positions.numel() * self.row_width < _VALUES_WORTH_A_SEARCH:
+            return None
+        low, high = (int(end) for end in positions.aminmax())
+        count = min(positions.numel(), high + 1)
+        return None if low < 0 else self.table(high + 1 - count, count, positions.device, dtype)
+
+
+def _values_in(text: str, device: torch.device) -> Tensor:
+    values = [float.fromhex(word) for word in text.split(";")[-1].split()]
+    return torch.tensor(values, dtype=torch.float64, device=device)
 
 
 class Rows(NamedTuple):
@@ -189,7 +239,7 @@ class Phases(NamedTuple):
 
     def kind(self) -> tuple[Any, ...]:
         """What a kernel's plan depends on, apart from the tensors."""
-        return self.spectrum.shape, self.spectrum.factor, self.positions is None
+        return self.spectrum.shape, self.spectrum.factor
 
     def signature(self) -> tuple[Any, ...]:
         positions = self.positions
@@ -216,8 +266,12 @@ class Phases(NamedTuple):
         if positions is None:
             if is_eager() and (table := spectrum.table(offset, seq, x.device, dtype)) is not None:
                 return Rows(*table[offset : offset + seq].chunk(2, -1))
-            return spectrum.cos_sin(torch.arange(offset, offset + seq, device=x.device)[None], dtype)
-        return spectrum.cos_sin(by_axis(widen(positions.to(x.device)) + offset).unsqueeze(2), dtype)
+            return spectrum.cos_sin_at(torch.arange(offset, offset + seq, device=x.device), dtype)
+        positions = widen(positions.to(x.device))
+        positions = positions if is_eager() and offset == 0 else positions + offset
+        if positions.ndim == 3:
+            return spectrum.cos_sin(positions.unsqueeze(2), dtype)
+        return spectrum.look_up(positions if positions.ndim == 1 else positions.unsqueeze(1), dtype)
 
 
 Angles = Phases | Rows

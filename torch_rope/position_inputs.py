@@ -9,53 +9,72 @@ from torch_rope.checks import check_int, describe
 from torch_rope.tracing import is_eager, is_readable
 
 MAX_OFFSET = 2**62
+FEW_DOCUMENTS = 32  # so few that Python lists beat tensor operations
 Offset = int | Tensor | list[int] | tuple[int, ...]
 
 
-def real_tokens(attention_mask: Tensor) -> Tensor:
-    """A mask of ones and zeros as booleans."""
+def check_mask(attention_mask: Tensor) -> None:
+    """Its values are checked unless that would mean a wait."""
     if not isinstance(attention_mask, Tensor) or attention_mask.ndim not in (1, 2):
         raise ValueError(
             f"attention_mask is {describe(attention_mask)}; expected (batch, seq), 1 for a real token"
         )
-    real = attention_mask.bool()
-    if (
-        real is not attention_mask
-        and is_readable(real)
-        and not torch.equal(real.to(attention_mask.dtype), attention_mask)
-    ):
+    dtype = attention_mask.dtype
+    if dtype is torch.bool or not is_readable(attention_mask):
+        return
+    if dtype.is_floating_point or attention_mask.numel() == 0:
+        binary = attention_mask.bool().to(dtype=dtype).equal(attention_mask)
+    else:
+        low, high = attention_mask.aminmax()
+        binary = low.item() >= 0 and high.item() <= 1
+    if not binary:
         raise ValueError(
             "attention_mask holds values other than 0 and 1; pass 1 for a real token and 0 for padding, "
             "not an additive mask, and mark packed documents with cu_seqlens"
         )
-    return real
 
 
-def document_bounds(cu_seqlens: Tensor | Sequence[int], total: int | None) -> Tensor:
-    """`cu_seqlens` as an int64 tensor. Its values are checked unless that would mean a wait."""
-    bounds = torch.as_tensor(cu_seqlens)
+def document_bounds(cu_seqlens: Tensor | Sequence[int], total: int | None) -> tuple[Tensor, int]:
+    """`cu_seqlens` as an int64 tensor, and its last value. Given that `total`, checking it takes no wait."""
+    bounds = cu_seqlens if isinstance(cu_seqlens, Tensor) else torch.as_tensor(cu_seqlens)
     if bounds.ndim != 1 or bounds.shape[0] < 1 or bounds.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"cu_seqlens is {describe(bounds)}; expected (documents + 1,) of int32 or int64")
     if (total is None and is_eager()) or is_readable(bounds):
-        listed = bounds.tolist()
-        if listed[0] != 0 or listed != sorted(listed):
+        if bounds.shape[0] <= FEW_DOCUMENTS:
+            listed = bounds.tolist()
+            rises = listed == sorted(listed)
+        else:
+            listed, rises = bounds[:: bounds.shape[0] - 1].tolist(), bounds.diff().min().item() >= 0
+        if listed[0] != 0 or not rises:
             raise ValueError(
                 f"cu_seqlens={bounds} must be 0, then the running total of the documents' lengths"
             )
         if total is not None and listed[-1] != total:
             raise ValueError(f"cu_seqlens ends at {listed[-1]}; it must end at the number of tokens, {total}")
-    elif total is not None:
-        valid = (bounds[0] == 0) & (bounds[-1] == total) & (bounds.diff() >= 0).all()
-        torch._assert_async(valid, "cu_seqlens must rise from 0 to the number of tokens")
-    return bounds.long()
+        return bounds.long(), listed[-1]
+    total = int(bounds[-1].item()) if total is None else total
+    valid = (bounds[0] == 0) & (bounds[-1] == total) & (bounds.diff() >= 0).all()
+    torch._assert_async(valid, "cu_seqlens must rise from 0 to the number of tokens")
+    return bounds.long(), total
 
 
-def document_ids(bounds: Tensor, total: int | None) -> Tensor:
+def count_with_jumps(total: int, step: int, places: Tensor, jumps: Tensor) -> Tensor:
+    """`total` values that go up from 0 by `step`, and by a further jump at each of `places`, from 0 to `total`."""
+    steps = places.new_full((total + 1,), step)
+    steps[0] = 0
+    return steps.index_add_(0, places, jumps)[:total].cumsum(0)
+
+
+def document_ids(bounds: Tensor, total: int) -> Tensor:
     """The index of each token's document."""
-    if total is None:
-        return torch.repeat_interleave(bounds.diff())
-    starts = bounds.new_zeros(total + 1).index_add(0, bounds[1:], torch.ones_like(bounds[1:]))
-    return starts[:total].cumsum(0)
+    ends = bounds[1:]
+    return count_with_jumps(total, 0, ends, torch.ones_like(ends))
+
+
+def document_positions(bounds: Tensor, total: int) -> Tensor:
+    """The index of each token within its document."""
+    ends = bounds[1:]
+    return count_with_jumps(total, 1, ends, bounds[:-1] - ends)
 
 
 def check_positions(positions: Tensor, batch: int, seq: int, num_axes: int = 1) -> None:
@@ -107,6 +126,8 @@ def resolve_positions(
 
 def widen(positions: Tensor) -> Tensor:
     """As int64 or float64, so that adding an offset loses nothing."""
+    if positions.dtype is torch.int64:
+        return positions
     if not positions.is_floating_point():
         return positions.long()
     return positions.float() if positions.is_mps else positions.double()

@@ -1,12 +1,21 @@
 """Position builders. Positions are plain tensors: (seq,), (batch, seq) or (axes, batch or 1, seq)."""
 
+from array import array
 from collections.abc import Sequence
+from itertools import chain, pairwise
 
 import torch
 from torch import Tensor
 
 from torch_rope.checks import check_int
-from torch_rope.position_inputs import document_bounds, document_ids, real_tokens
+from torch_rope.position_inputs import (
+    FEW_DOCUMENTS,
+    check_mask,
+    count_with_jumps,
+    document_bounds,
+    document_positions,
+)
+from torch_rope.tracing import is_readable
 
 __all__ = [
     "grid_positions",
@@ -25,8 +34,12 @@ def positions_from_mask(attention_mask: Tensor) -> Tensor:
     >>> positions_from_mask(torch.tensor([[0, 0, 1, 1], [1, 1, 1, 0]])).tolist()
     [[0, 0, 0, 1], [0, 1, 2, 0]]
     """
-    real = real_tokens(attention_mask)
-    return (real.cumsum(-1) - 1) * real
+    check_mask(attention_mask)
+    exact = (
+        attention_mask.dtype is torch.int64 and attention_mask.is_cpu
+    )  # elsewhere, its values are unchecked
+    real = attention_mask if exact else attention_mask.bool().long()
+    return real.cumsum(-1).sub_(real).mul_(real)
 
 
 def packed_positions(cu_seqlens: Tensor | Sequence[int], total: int | None = None) -> Tensor:
@@ -38,9 +51,10 @@ def packed_positions(cu_seqlens: Tensor | Sequence[int], total: int | None = Non
     >>> packed_positions([0, 3, 5]).tolist()
     [0, 1, 2, 0, 1]
     """
-    bounds = document_bounds(cu_seqlens, total)
-    documents = document_ids(bounds, total)
-    return torch.arange(documents.shape[0], device=bounds.device) - bounds.index_select(0, documents)
+    bounds, total = document_bounds(cu_seqlens, total)
+    if is_readable(bounds) and bounds.shape[0] <= FEW_DOCUMENTS:
+        return _join_ranges([(0, stop - start) for start, stop in pairwise(bounds.tolist())], bounds.device)
+    return document_positions(bounds, total)
 
 
 def grid_positions(
@@ -54,9 +68,10 @@ def grid_positions(
     [[0, 0, 0, 1, 1], [0, 0, 1, 0, 1]]
     """
     check_int("prefix_tokens", prefix_tokens, minimum=0)
-    if not isinstance(shape, Sequence) or not shape or any(size < 1 for size in shape):
+    if not isinstance(shape, Sequence) or not shape or min(shape) < 1:
         raise ValueError(f"shape={shape!r} must list a positive size for each axis, such as (14, 14)")
-    coordinates = torch.meshgrid([torch.arange(size, device=device) for size in shape], indexing="ij")
+    counting, axes = torch.arange(max(shape), device=device), range(len(shape))
+    coordinates = [counting.as_strided(shape, [int(other == axis) for other in axes]) for axis in axes]
     patches = torch.stack(coordinates).view(len(shape), 1, -1)
     return torch.nn.functional.pad(patches, (prefix_tokens, 0)) if prefix_tokens else patches
 
@@ -128,22 +143,7 @@ def shard_indices(
     >>> shard_indices([0, 4, 12], rank=0, world_size=2, zigzag=True).tolist()
     [0, 3, 4, 5, 10, 11]
     """
-    check_int("rank", rank, minimum=0, maximum=check_int("world_size", world_size) - 1)
-    bounds = document_bounds(cu_seqlens, None)
-    if not zigzag:
-        bounds = bounds[[0, -1]]
-    pieces = world_size * (1 + zigzag)
-    lengths = bounds.diff()
-    if (uneven := lengths[lengths % pieces != 0]).numel():
-        raise ValueError(
-            f"a {'document' if zigzag else 'row'} of {int(uneven[0])} tokens cannot be cut into {pieces} "
-            f"equal pieces for world_size={world_size}; pad it to a multiple of {pieces}"
-        )
-    sizes = (lengths // pieces)[:, None]
-    starts = bounds[:-1, None] + sizes * bounds.new_tensor([rank, pieces - 1 - rank][: 1 + zigzag])
-    sizes = sizes.expand_as(starts).flatten()
-    shifts = (starts.flatten() - sizes.cumsum(0) + sizes).repeat_interleave(sizes)
-    return shifts + torch.arange(len(shifts), device=bounds.device)
+    return _shard(cu_seqlens, rank, world_size, zigzag, within_document=False)
 
 
 def shard_positions(
@@ -154,6 +154,47 @@ def shard_positions(
     >>> shard_positions([0, 5, 8], rank=1, world_size=2).tolist()
     [4, 0, 1, 2]
     """
-    return packed_positions(cu_seqlens).index_select(
-        0, shard_indices(cu_seqlens, rank, world_size, zigzag=zigzag)
-    )
+    return _shard(cu_seqlens, rank, world_size, zigzag, within_document=True)
+
+
+def _shard(
+    cu_seqlens: Tensor | Sequence[int], rank: int, world_size: int, zigzag: bool, within_document: bool
+) -> Tensor:
+    check_int("rank", rank, minimum=0, maximum=check_int("world_size", world_size) - 1)
+    bounds, total = document_bounds(cu_seqlens, None)
+    if not zigzag:
+        size = _piece_size("row", total, world_size, world_size)
+        if within_document:
+            return packed_positions(bounds, total)[rank * size : (rank + 1) * size].clone()
+        return torch.arange(rank * size, (rank + 1) * size, device=bounds.device)
+    pieces = 2 * world_size
+    ranges: list[tuple[int, int]] = []
+    for start, stop in pairwise(bounds.tolist()):
+        size = _piece_size("document", stop - start, pieces, world_size)
+        first, last = (0, stop - start) if within_document else (start, stop)
+        first, last = first + rank * size, last - rank * size
+        ranges += (first, first + size), (last - size, last)
+    return _join_ranges(ranges, bounds.device)
+
+
+def _piece_size(name: str, tokens: int, pieces: int, world_size: int) -> int:
+    if tokens % pieces:
+        raise ValueError(
+            f"a {name} of {tokens} tokens cannot be cut into {pieces} "
+            f"equal pieces for world_size={world_size}; pad it to a multiple of {pieces}"
+        )
+    return tokens // pieces
+
+
+def _join_ranges(ranges: list[tuple[int, int]], device: torch.device) -> Tensor:
+    """range(start, stop) for each, one after another."""
+    if len(ranges) <= 1:
+        return torch.arange(*ranges[0] if ranges else (0, 0), device=device)
+    if len(ranges) <= FEW_DOCUMENTS:
+        distinct = {ends: torch.arange(*ends, device=device) for ends in set(ranges)}
+        return torch.cat([distinct[ends] for ends in ranges])
+    # Each range begins with a jump from the end of the one before.
+    ends = torch.frombuffer(array("q", chain([0], *ranges)), dtype=torch.int64).to(device)
+    jumps, sizes = ends.diff().view(-1, 2).unbind(1)
+    stops = sizes.cumsum(0)
+    return count_with_jumps(int(stops[-1]), 1, stops - sizes, jumps)

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.distributed.tensor import DTensor, Partial, Shard
 
 from torch_rope.tracing import distributed_like
 
@@ -13,8 +13,16 @@ Span = tuple[int, int]  # start, size
 
 def spans(x: DTensor) -> list[Span]:
     """Where this rank's shard lies in each dimension."""
-    sizes, starts = compute_local_shape_and_global_offset(x.shape, x.device_mesh, x.placements)
-    return list(zip(starts, sizes, strict=True))
+    held, mesh = [(0, size) for size in x.shape], x.device_mesh
+    for axis, place in enumerate(x.placements):
+        if type(place) is Shard:
+            start, size = held[place.dim]
+            share = (size + mesh.size(axis) - 1) // mesh.size(axis)  # as torch.chunk cuts it
+            first = torch.sym_min(share * mesh.get_local_rank(axis), size)
+            held[place.dim] = start + first, torch.sym_min(share, size - first)
+        elif not (place.is_replicate() or place.is_partial()):
+            raise ValueError(f"placements {x.placements} must be plain shards or replicas; redistribute first")
+    return held
 
 
 def take(value: Tensor, wanted: dict[int, Span], x: DTensor) -> Tensor:

@@ -33,6 +33,7 @@ class TableInfo(NamedTuple):
 @dataclass
 class _Entry:
     table: Tensor
+    rows: int
     built: torch.cuda.Event | None
 
 
@@ -75,10 +76,10 @@ def lookup(
     `build` maps positions to rows of `width` values. Call this in eager mode only.
     """
     stop = start + count
-    if start < 0 or stop > max(_CHEAP_ROWS, 4 * count):
+    if start < 0 or (stop > _CHEAP_ROWS and stop > 4 * count):
         return None
     entry = _tables.get((key, device, dtype))
-    if entry is None or entry.table.shape[0] < stop:
+    if entry is None or entry.rows < stop:
         rows = 1 << max(stop - 1, 63).bit_length()
         if rows * width * dtype.itemsize > _MAX_TABLE_BYTES or is_capturing(device):
             return None
@@ -115,7 +116,7 @@ def _build(
             table.split(step), torch.arange(rows, device=device).split(step), strict=True
         ):
             piece.copy_(build(positions, dtype))
-    return _Entry(table, torch.cuda.current_stream(device).record_event() if table.is_cuda else None)
+    return _Entry(table, rows, torch.cuda.current_stream(device).record_event() if table.is_cuda else None)
 
 
 def _store(key: tuple[Hashable, torch.device, torch.dtype], entry: _Entry) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _has_storage, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -19,7 +19,7 @@ def is_transformed() -> bool:
 
 def is_eager() -> bool:
     """Nothing is recording, faking or transforming torch's operations."""
-    return not (is_compiling() or is_transformed() or _len_torch_dispatch_stack() or _is_tracing())
+    return not (is_dynamo_compiling() or _len_torch_dispatch_stack() or is_transformed() or _is_tracing())
 
 
 def is_exporting() -> bool:
@@ -29,7 +29,14 @@ def is_exporting() -> bool:
 
 def may_call_operators() -> bool:
     """Under torch.compile alone: an exported graph has to run without this package."""
-    return is_compiling() and not is_exporting() and not is_transformed()
+    return is_dynamo_compiling() and not is_exporting() and not is_transformed()
+
+
+def is_known_at_most(size: int, limit: int) -> bool:
+    """False where a traced size might be larger, so that asking costs no second graph."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(size <= limit)
 
 
 def are_plain(tensors: tuple[Tensor, ...]) -> bool:
@@ -47,7 +54,7 @@ def is_distributed(x: Tensor) -> bool:
 
 def is_readable(x: Tensor) -> bool:
     """Whether the values of `x` can be looked at without waiting for a device or breaking a graph."""
-    return is_eager() and x.is_cpu and are_plain((x,))
+    return is_eager() and x.is_cpu and type(x) in PLAIN_TYPES and _has_storage(x)
 
 
 def can_wait_for(x: Tensor) -> bool:

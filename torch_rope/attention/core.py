@@ -48,6 +48,10 @@ def attend(
     if seen.documents is None or not can_wait_for(seen.documents):
         return _attend_span(q, k, v, seen, scorer, scale, dropout)
     spans = _group_documents(seen.documents[0], _block_size(q) // 2)
+    if len(spans) == 1:
+        return _attend_span(
+            q, k, v, seen if spans[0][2] else seen._replace(documents=None), scorer, scale, dropout
+        )
     sizes = [stop - start for start, stop, _ in spans]
     outs = []
     for (start, stop, several), *qkv in zip(

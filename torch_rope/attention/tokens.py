@@ -11,13 +11,14 @@ from torch_rope.checks import describe
 from torch_rope.encodings import PositionEncoding
 from torch_rope.position_inputs import (
     by_axis,
+    check_mask,
     check_positions,
     document_bounds,
     document_ids,
-    real_tokens,
+    document_positions,
     resolve_positions,
 )
-from torch_rope.tracing import is_readable
+from torch_rope.tracing import is_eager, is_readable
 
 
 @dataclass
@@ -93,15 +94,17 @@ def locate(
             positions = (new.cumsum(-1) + real.narrow(1, 0, cached).sum(-1, keepdim=True) - 1) * new
         return Tokens(x, positions, cached if positions is None else 0, real, None, cache)
 
-    total = batch * seq
-    bounds = document_bounds(cu_seqlens, total).to(x.device)
+    bounds, total = document_bounds(cu_seqlens, batch * seq)
+    if is_eager() and bounds.shape[0] == 2 and batch == 1:  # one document is a row like any other
+        return locate(x, dim, positions, attention_mask, None, None, num_axes)
+    bounds = bounds.to(x.device)
     documents = document_ids(bounds, total)
     real = None if real is None else real.reshape(1, total)
     if positions is not None:
         positions = by_axis(positions).expand(num_axes, batch, seq).reshape(num_axes, 1, total)
         positions = positions if num_axes > 1 else positions[0]
     elif real is None:
-        positions = torch.arange(total, device=x.device) - bounds[documents]
+        positions = document_positions(bounds, total)
     else:
         before = torch.nn.functional.pad(real[0].cumsum(0), (1, 0))
         positions = (before[:-1] - before[bounds][documents]) * real
@@ -120,7 +123,8 @@ def _real(
         if cache is None or cache.real is None:
             return None
         return torch.nn.functional.pad(cache.real, (0, seq), value=True)  # earlier padding stays hidden
-    real = real_tokens(attention_mask)
+    check_mask(attention_mask)
+    real = attention_mask.bool()
     if real.shape != (batch, cached + seq):
         raise ValueError(
             f"attention_mask has shape {tuple(real.shape)}; "

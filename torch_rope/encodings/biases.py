@@ -23,7 +23,8 @@ def distances(q_positions: Tensor, k_positions: Tensor, *, whole: bool = False) 
             raise TypeError(
                 f"positions are {positions.dtype}, but this encoding has rows for whole distances only"
             )
-    return widen(k_positions).unsqueeze(-2) - widen(q_positions).unsqueeze(-1)
+    keys = widen(k_positions)
+    return (keys if keys.ndim == 1 else keys.unsqueeze(-2)) - widen(q_positions).unsqueeze(-1)
 
 
 class _HeadBias(PositionEncoding):
@@ -79,10 +80,11 @@ class ALiBi(_HeadBias):
     ) -> Tensor:
         """The bias, (..., heads, queries, keys), for positions of shape (..., queries) and (..., keys)."""
         wide = compute_dtype(dtype)
-        distance = distances(q_positions, k_positions).abs().to(wide).unsqueeze(-3)
-        bias = distance * constant(
-            _descents, self.num_heads, self.max_bias, self.scale, wide, distance.device
-        )
+        distance = distances(q_positions, k_positions).abs_()
+        if distance.dtype is not torch.int64:
+            distance = distance.to(wide)
+        descents = constant(_descents, self.num_heads, self.max_bias, self.scale, wide, distance.device)
+        bias = (distance if distance.ndim == 2 else distance.unsqueeze(-3)) * descents
         return bias if dtype is wide else bias.to(dtype)
 
 

@@ -11,7 +11,7 @@ from torch_rope.angles import compute_dtype
 from torch_rope.checks import check_int
 from torch_rope.encodings.absolute import AbsoluteEncoding
 from torch_rope.position_inputs import Offset, check_position_values
-from torch_rope.tracing import can_wait_for, distributed_like
+from torch_rope.tracing import can_wait_for, distributed_like, is_eager
 
 _INITIAL_STD = 0.02
 
@@ -30,6 +30,32 @@ class _LearnedTable(AbsoluteEncoding):
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=_INITIAL_STD)
+
+    def forward(self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
+        """Add the rows of `positions + offset` to `x`, which is (batch, seq, dim) or (seq, dim)."""
+        weight = self._parameters.get("weight")
+        # Where torch's own checks are enough, ours would take longer than a small sum does.
+        if (
+            is_eager()
+            and type(positions) is Tensor
+            and type(x) is Tensor
+            and type(weight) is nn.Parameter
+            and type(offset) is int
+            and offset == self.index_offset == 0
+            and positions.is_cpu
+            and positions.dtype is torch.int64
+            and x.dtype is weight.dtype
+        ):
+            try:
+                rows = torch.embedding(weight, positions)
+            except IndexError:
+                return super().forward(x, positions)
+            shape, rank = x.shape, x.ndim
+            if 2 <= rank <= 3 and rows.shape == shape:
+                return rows.add_(x)
+            if rank == 3 and rows.shape in (shape[1:], (1, *shape[1:])):
+                return x + rows
+        return super().forward(x, positions, offset=offset)
 
     def rows(self, positions: Tensor) -> Tensor:
         """The row of each position, (..., dim)."""

@@ -13,7 +13,7 @@ from torch_rope.checks import check_int, check_number
 from torch_rope.encodings.base import MAX_HEAD_DIM, PositionEncoding, check_fits
 from torch_rope.encodings.frequencies import Frequencies, Length, check_frequencies, check_length
 from torch_rope.encodings.functional import check_geometry
-from torch_rope.kernels import Geometry, Norm, batch_and_seq
+from torch_rope.kernels import Geometry, Norm, Shortcut, batch_and_seq
 from torch_rope.position_inputs import (
     MAX_OFFSET,
     Offset,
@@ -84,6 +84,7 @@ class RotaryEmbedding(PositionEncoding):
         self._spectrum = (
             None if self.reads_length or self.learned_frequencies is not None else source.spectrum
         )
+        self._shortcut = self._spectrum and Shortcut(self._spectrum, self._geometry)
 
     @classmethod
     def from_config(
@@ -152,6 +153,13 @@ class RotaryEmbedding(PositionEncoding):
         """
         if k is None:
             raise TypeError("k is None; to rotate one tensor, call rotate(x)")
+        plain = not inplace and q_norm is None and k_norm is None
+        if (
+            plain
+            and (shortcut := self._shortcut)
+            and (results := shortcut.run(q, k, positions, offset, seq_dim))
+        ):
+            return results
         angles = self._angles(q, positions, offset, seq_dim, length)
         norms = None if q_norm is None and k_norm is None else (_norm("q", q_norm, q), _norm("k", k_norm, k))
         return kernels.rotate(q, k, angles, self._geometry, seq_dim, inplace, norms)
@@ -167,6 +175,12 @@ class RotaryEmbedding(PositionEncoding):
         length: Length | None = None,
     ) -> Tensor:
         """Rotate one tensor, for queries and keys of different lengths."""
+        if (
+            not inplace
+            and (shortcut := self._shortcut)
+            and (results := shortcut.run(x, None, positions, offset, seq_dim))
+        ):
+            return results[0]
         self._require_length("rotate", length)
         angles = self._angles(x, positions, offset, seq_dim, length)
         return kernels.rotate(x, None, angles, self._geometry, seq_dim, inplace)[0]
@@ -200,6 +214,9 @@ class RotaryEmbedding(PositionEncoding):
                 f"positions has shape {tuple(positions.shape)}; expected (seq,), (batch, seq) "
                 f"or (axes, batch, seq) with {self.num_axes} axes"
             )
+        if self._spectrum is not None and length is None and positions.ndim < 3:
+            cos, sin = self._spectrum.look_up(widen(positions), dtype)
+            return cos, sin
         spread = by_axis(widen(positions))
         if length is not None:
             check_length(length, spread.shape[1] if positions.ndim > 1 else None, spread.shape[2])
@@ -288,7 +305,11 @@ class RotaryEmbedding(PositionEncoding):
     def __getstate__(self) -> dict[str, Any]:
         """Plain settings only, so that a pickled model does not depend on how tables are kept."""
         state = super().__getstate__()
-        return {name: state[name] for name in state if name not in ("_geometry", "_source", "_spectrum")}
+        return {
+            name: state[name]
+            for name in state
+            if name not in ("_geometry", "_source", "_spectrum", "_shortcut")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -5,17 +5,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_rope import tables
-from torch_rope.angles import Phases, Spectrum, compute_dtype, geometric_frequencies
+from torch_rope.angles import Spectrum, compute_dtype, geometric_frequencies
 from torch_rope.checks import check_int, check_number
 from torch_rope.encodings.absolute import AbsoluteEncoding
 from torch_rope.encodings.frequencies import MAX_AXES
-from torch_rope.kernels import Geometry, add_waves
-from torch_rope.position_inputs import check_position_values, widen
-from torch_rope.tracing import is_readable, untraced
+from torch_rope.kernels import AddWaves, Geometry
+from torch_rope.position_inputs import Offset, check_position_values, widen
+from torch_rope.tracing import untraced
 
 MAX_DIM = 2**17
 _MAX_KERNEL_DIM = 2**14  # the kernel keeps a row on its stack
+
+
+class _Waves(Spectrum):
+    """One axis's share of the channels. Its table holds finished rows."""
+
+    def __init__(self, width: int, theta: float, interleaved: bool, endpoint: bool) -> None:
+        span = max(width // 2 - 1, 1) if endpoint else width / 2
+        super().__init__(geometric_frequencies(theta, (width + 1) // 2, span)[None])
+        self.row_width, self._interleaved, self._endpoint = width, interleaved, endpoint
+        self.key = ("sinusoidal", width, theta, interleaved, endpoint)
+
+    def table_rows(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
+        width = self.row_width
+        cos, sin = self.cos_sin_at(positions, dtype)
+        if width % 2 and self._endpoint:
+            cos, sin = cos[..., :-1], sin[..., :-1]
+        rows = torch.stack((sin, cos), -1 if self._interleaved else -2).flatten(-2)
+        return rows if width % 2 == 0 else torch.nn.functional.pad(rows, (0, width - rows.shape[-1]))
 
 
 class SinusoidalEmbedding(AbsoluteEncoding):
@@ -54,12 +71,18 @@ class SinusoidalEmbedding(AbsoluteEncoding):
 
     def _derive(self) -> None:
         width = self.dim // self.num_axes
-        span = max(width // 2 - 1, 1) if self.endpoint else width / 2
         with untraced():
-            self._spectrum = Spectrum(geometric_frequencies(self.theta, (width + 1) // 2, span)[None])
+            self._spectrum = _Waves(width, self.theta, self.interleaved, self.endpoint)
         fits_kernel = self.num_axes == 1 and width % 2 == 0 and width <= _MAX_KERNEL_DIM
-        self._geometry = Geometry(width, width, 0, self.interleaved, additive=True) if fits_kernel else None
-        self._key = ("sinusoidal", width, self.theta, self.interleaved, self.endpoint, self.index_offset)
+        geometry = Geometry(width, width, 0, self.interleaved, additive=True)
+        self._kernel = AddWaves(self._spectrum, geometry) if fits_kernel else None
+
+    def forward(self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
+        """Add the rows of `positions + offset` to `x`, which is (batch, seq, dim) or (seq, dim)."""
+        kernel = self._kernel if type(offset) is int else None
+        if kernel and (results := kernel.run(x, None, positions, offset + self.index_offset, 1)):  # type: ignore[operator]
+            return results[0]
+        return super().forward(x, positions, offset=offset)
 
     def frequencies(self) -> Tensor:
         """Radians per position for each pair of one axis, in float64."""
@@ -73,45 +96,22 @@ class SinusoidalEmbedding(AbsoluteEncoding):
             raise ValueError(
                 f"positions has shape {tuple(positions.shape)}; expected {self.num_axes} axes first"
             )
-        rows = self._looked_up(positions, dtype)
-        rows = self._computed(positions, dtype) if rows is None else rows
+        positions = positions + self.index_offset if self.index_offset else positions
+        table = self._spectrum.table_for(positions, dtype)
+        rows = (
+            self._spectrum.table_rows(positions, dtype)
+            if table is None
+            else torch.embedding(table, positions)
+        )
         if positions.ndim == 3:
             return rows.movedim(0, -2).flatten(-2)
         return rows if self.num_axes == 1 else rows.tile(self.num_axes)
 
-    def _computed(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
-        """One axis's share of the channels."""
-        width = self.dim // self.num_axes
-        cos, sin = self._spectrum.cos_sin((positions + self.index_offset)[None], dtype)
-        if width % 2 and self.endpoint:
-            cos, sin = cos[..., :-1], sin[..., :-1]
-        rows = torch.stack((sin, cos), -1 if self.interleaved else -2).flatten(-2)
-        return rows if width % 2 == 0 else torch.nn.functional.pad(rows, (0, width - rows.shape[-1]))
-
-    def _table(self, start: int, count: int, device: torch.device, dtype: torch.dtype) -> Tensor | None:
-        return tables.lookup(
-            self._key, self._computed, self.dim // self.num_axes, start, count, device, dtype
-        )
-
-    def _looked_up(self, positions: Tensor, dtype: torch.dtype) -> Tensor | None:
-        if positions.is_floating_point() or not is_readable(positions) or positions.numel() == 0:
-            return None
-        low, high = (int(end) for end in positions.aminmax())
-        count = min(positions.numel(), high + 1)
-        table = None if low < 0 else self._table(high + 1 - count, count, positions.device, dtype)
-        return None if table is None else torch.embedding(table, positions)
-
-    def _encode(self, x: Tensor, positions: Tensor | None, offset: int) -> Tensor:
-        encoded = None
-        if self._geometry is not None:
-            encoded = add_waves(
-                x, Phases(self._spectrum, positions, offset + self.index_offset), self._geometry
-            )
-        return super()._encode(x, positions, offset) if encoded is None else encoded
-
     def _consecutive_rows(self, start: int, x: Tensor) -> Tensor | None:
-        seq = x.shape[-2]
-        table = self._table(start, seq, x.device, compute_dtype(x.dtype)) if self.num_axes == 1 else None
+        start, seq = start + self.index_offset, x.shape[-2]
+        table = (
+            self._spectrum.table(start, seq, x.device, compute_dtype(x.dtype)) if self.num_axes == 1 else None
+        )
         return None if table is None else table[start : start + seq]
 
     def _rows_for(self, positions: Tensor, x: Tensor) -> Tensor:
@@ -121,7 +121,7 @@ class SinusoidalEmbedding(AbsoluteEncoding):
         return {
             name: value
             for name, value in super().__getstate__().items()
-            if name not in ("_spectrum", "_geometry", "_key")
+            if name not in ("_spectrum", "_kernel")
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -1,8 +1,19 @@
 """The rotation itself. `reference.py` defines it; `dispatch.py` picks who computes it."""
 
-from torch_rope.kernels.additive import add_waves
+from torch_rope.kernels.additive import AddWaves
 from torch_rope.kernels.backends import backend_for, use_backend
 from torch_rope.kernels.call import Geometry, Norm, Norms, batch_and_seq
 from torch_rope.kernels.dispatch import rotate
+from torch_rope.kernels.shortcut import Shortcut
 
-__all__ = ["Geometry", "Norm", "Norms", "add_waves", "backend_for", "batch_and_seq", "rotate", "use_backend"]
+__all__ = [
+    "AddWaves",
+    "Geometry",
+    "Norm",
+    "Norms",
+    "Shortcut",
+    "backend_for",
+    "batch_and_seq",
+    "rotate",
+    "use_backend",
+]

@@ -1,4 +1,4 @@
-"""The sinusoidal encoding on the CPU kernel: the same walk over tokens, adding (sin, cos) to each pair.
+"""The sinusoidal encoding on the CPU kernel: the same walk over tokens, adding each one's row.
 
 torch would widen a half-precision input to float32 in memory, add, and narrow it again.
 """
@@ -9,35 +9,44 @@ import torch
 from torch import Tensor
 
 from torch_rope.angles import Phases
-from torch_rope.kernels.autograd import needs_grad
 from torch_rope.kernels.backends import choose, forced
-from torch_rope.kernels.call import Geometry
-from torch_rope.kernels.replay import rotate_directly
-from torch_rope.tracing import are_plain, is_eager
+from torch_rope.kernels.call import FLOAT_DTYPES, Pair, Rotation
+from torch_rope.kernels.launch import launch_for
+from torch_rope.kernels.replay import Replay, new_replay
+from torch_rope.kernels.shortcut import Shortcut
+from torch_rope.tracing import are_plain
 
 
-def add_waves(x: Tensor, phases: Phases, geometry: Geometry) -> Tensor | None:
-    """For (batch, seq, dim) input and an `additive` geometry. None where the kernel cannot serve."""
-    tensors = (x, *phases.tensors())
-    if not (is_eager() and x.is_cpu and x.ndim == 3 and are_plain(tensors)) or x.numel() == 0:
-        return None
-    if forced.backend not in (None, "numba") or choose(x, None) != "numba" or needs_grad(tensors[1:]):
-        return None
-    add = _AddWaves.apply if needs_grad(tensors) else _add
-    out: Tensor = add(x.unsqueeze(1), phases, geometry)
-    return out.squeeze(1)
+class AddWaves(Shortcut):
+    """Takes (batch, seq, dim) or (seq, dim) as q, an `additive` geometry and a spectrum whose table has the rows."""
+
+    def _plan(self, q: Tensor, k: Tensor | None, phases: Phases, seq_dim: int) -> Replay | None:
+        tensors = (q, *phases.tensors())
+        if not (
+            are_plain(tensors) and q.is_cpu and q.dtype in FLOAT_DTYPES and q.ndim in (2, 3) and q.numel()
+        ):
+            return None
+        if q.shape[-1] != self._geometry.head_dim or q.stride(-1) != 1 or phases.prepare(q) is not phases:
+            return None
+        if forced.backend not in (None, "numba") or choose(q, None) != "numba":
+            return None
+        # The launch reads nothing but addresses, so later calls need no dimension of heads.
+        out, rotation = torch.empty_like(q), Rotation(self._geometry, -2, "numba", False)
+        as_heads = (None, None) if q.ndim == 2 else (slice(None), None)
+        launch = launch_for(q[as_heads], None, out[as_heads], None, phases, rotation, None)
+        return new_replay(tensors, rotation, out, out, launch) if out.stride(-1) == 1 else None
+
+    def _record(self, q: Tensor, k: Tensor | None, phases: Phases, replay: Replay) -> Pair:
+        return _Add.apply(q, phases, replay), None
+
+    def _traced(self, *call: Any) -> None:
+        """The compiler fuses the sum with its neighbours."""
 
 
-def _add(x: Tensor, phases: Phases, geometry: Geometry) -> Tensor:
-    results = rotate_directly(x, None, phases, geometry, -2, "numba", None, None)
-    assert results is not None
-    return results[0]
-
-
-class _AddWaves(torch.autograd.Function):
+class _Add(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, phases: Phases, geometry: Geometry) -> Tensor:
-        return _add(x, phases, geometry)
+    def forward(ctx: Any, x: Tensor, phases: Phases, replay: Replay) -> Tensor:
+        return replay.run(x, None, phases, None, None)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

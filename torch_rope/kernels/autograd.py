@@ -4,78 +4,61 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from torch_rope.angles import Angles, Phases, Rows, compute_dtype
 from torch_rope.kernels import reference
-from torch_rope.kernels.backends import kernel_for
-from torch_rope.kernels.call import Fused, Norm, Norms, Rotation, check_call, heads_first, restore_layout
-from torch_rope.kernels.launch import run
+from torch_rope.kernels.call import (
+    Fused,
+    Norm,
+    Norms,
+    Pair,
+    Rotation,
+    check_call,
+    fuse,
+    heads_first,
+    needs_grad,
+    restore_layout,
+    share_a_launch,
+    tensors_of,
+)
 from torch_rope.kernels.operator import run_traced
-from torch_rope.tracing import PLAIN_TYPES, are_plain, is_eager, may_call_operators
-
-Pair = tuple[Tensor, Any]  # q, and k or None
+from torch_rope.kernels.replay import find_replay, run_into_new
+from torch_rope.tracing import are_plain, is_distributed, is_eager
 
 
 def route(q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, norms: Norms | None) -> Pair:
     """Use a backend where the tensors allow it, and the definition where they do not."""
+    if is_eager() and (replay := find_replay(q, k, angles, rotation, norms, None)):
+        if replay.requires_grad and torch.is_grad_enabled():
+            return record(q, k, angles, rotation, fuse(norms))
+        return replay.run(q, k, angles, fuse(norms), None)
+    check_call(q, k, angles, rotation, norms)
+    if is_distributed(q):
+        from torch_rope.kernels.sharded import rotate_shards
+
+        return rotate_shards(q, k, angles, rotation, norms)
     tensors = tensors_of(q, k, angles, norms)
-    eager = is_eager() and are_plain(tensors)
-    if not eager:
-        check_call(q, k, angles, rotation, norms)
-        if not _compiles_to_kernel(tensors, rotation):
-            return _rotate_by_definition(q, k, angles, rotation, norms)
+    if not _can_launch(tensors, rotation):
+        return _rotate_by_definition(q, k, angles, rotation, norms)
     if k is not None and not share_a_launch(q, k, norms):
-        check_call(q, k, angles, rotation, norms)
         q_norms, k_norms = (None if norm is None else (norm, norm) for norm in norms or (None, None))
         return route(q, None, angles, rotation, q_norms)[0], route(k, None, angles, rotation, k_norms)[0]
     if needs_grad(tensors):
-        return _record(q, k, angles, rotation, fuse(norms))
+        return record(q, k, angles, rotation, fuse(norms))
     return _launch(q, k, angles, rotation, fuse(norms))[:2]
 
 
-def tensors_of(q: Tensor, k: Tensor | None, angles: Angles, norms: Norms | None) -> tuple[Tensor, ...]:
-    tensors = ((q,) if k is None else (q, k)) + angles.tensors()
-    for norm in norms or ():
-        if norm is not None:
-            tensors += (norm.weight,)
-    return tensors
-
-
-def needs_grad(tensors: tuple[Tensor, ...]) -> bool:
-    if torch.is_grad_enabled():
-        for x in tensors:
-            if x.requires_grad:
-                return True
-    return False
-
-
-def share_a_launch(q: Tensor, k: Tensor | None, norms: Norms | None) -> bool:
-    if k is not None and q.dtype is not k.dtype:
-        return False
-    if norms is None:
-        return True
-    q_norm, k_norm = norms
-    return q_norm is not None and k_norm is not None and q_norm.weight.dtype is k_norm.weight.dtype
-
-
-def fuse(norms: Norms | None) -> Fused | None:
-    return None if norms is None or norms[0] is None or norms[1] is None else Fused(norms[0], norms[1])
-
-
-def _compiles_to_kernel(tensors: tuple[Tensor, ...], rotation: Rotation) -> bool:
-    if not may_call_operators() or not all(type(x) in PLAIN_TYPES for x in tensors):
-        return False
-    if rotation.backend is not None:
-        return rotation.backend != "torch"
-    # One token is better fused with its neighbours.
-    return kernel_for(tensors[0]) != "torch" and tensors[0].shape[rotation.seq_dim] != 1
+def _can_launch(tensors: tuple[Tensor, ...], rotation: Rotation) -> bool:
+    if rotation.compiled:
+        return not any(map(is_traceable_wrapper_subclass, tensors))
+    return is_eager() and are_plain(tensors)
 
 
 def _rotate_by_definition(
     q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, norms: Norms | None
 ) -> Pair:
-    geometry, seq_dim, backend, inverse = rotation
+    geometry, seq_dim, backend, inverse, _ = rotation
     if backend not in (None, "torch") and not inverse:
         raise RuntimeError(
             f"backend {backend!r} cannot serve this call: a kernel needs ordinary tensors, "
@@ -93,17 +76,14 @@ def _rotate_by_definition(
     return q_out, k_out
 
 
-def _record(q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, fused: Fused | None) -> Pair:
+def record(q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, fused: Fused | None) -> Pair:
+    """Launch a backend, and tell autograd."""
     trained: tuple[Tensor | None, ...] = (None, None)
     if isinstance(angles, Rows) and needs_grad(angles):
         check_call(q, k, angles, rotation, None)
         trained = angles = angles.rows(q, q.shape[rotation.seq_dim])
     weights = (None, None) if fused is None else (fused.q.weight, fused.k.weight)
     eps = None if fused is None else (fused.q.eps, fused.k.eps)
-    # torch.compile refuses one tensor in two arguments of a Function.
-    k = q.view_as(q) if k is q else k
-    if weights[0] is not None and weights[0] is weights[1]:
-        weights = (weights[0], weights[0].view(-1))
     result: Pair = _Rotate.apply(
         q, k, *weights, *trained, (None if trained[0] is not None else angles, rotation, eps)
     )
@@ -118,7 +98,8 @@ def remember(ctx: Any, angles: Angles, rotation: Rotation, *others: Tensor | Non
     else:
         ctx.spectrum, ctx.offset = angles.spectrum, angles.offset
         ctx.save_for_backward(_savable(angles.positions), None, *others)
-    ctx.inverse = Rotation(rotation.geometry, rotation.seq_dim, rotation.backend, not rotation.inverse)
+    geometry, seq_dim, backend, inverse, compiled = rotation
+    ctx.inverse = Rotation(geometry, seq_dim, backend, not inverse, compiled)
 
 
 def recall(ctx: Any) -> tuple[Angles, Rotation, list[Any]]:
@@ -140,10 +121,7 @@ def _savable(positions: Tensor | None) -> Tensor | None:
 def _launch(
     q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, fused: Fused | None
 ) -> tuple[Tensor, Any, Any]:
-    if is_compiling():
-        return run_traced(q, k, angles, rotation, fused)
-    q_out, k_out = torch.empty_like(q), None if k is None else torch.empty_like(k)
-    return q_out, k_out, run(q, k, q_out, k_out, angles, rotation, fused)
+    return (run_traced if rotation.compiled else run_into_new)(q, k, angles, rotation, fused)
 
 
 class _Rotate(torch.autograd.Function):
@@ -199,7 +177,7 @@ def _backward_with_norms(
 ) -> tuple[Tensor | None, ...]:
     """Gradients to q, k and their norms' weights. Autograd casts each to its input's dtype."""
     grads = (grad_q,) if grad_k is None else (grad_q, grad_k)
-    if not torch.is_grad_enabled() and (is_compiling() or (is_eager() and are_plain(grads))):
+    if not torch.is_grad_enabled() and _can_launch(grads, inverse):
         grad_q, grad_k, weight_grads = _launch(grad_q, grad_k, angles, inverse, fused)
         return grad_q, grad_k, weight_grads[0], weight_grads[1]
     # A higher derivative or a batch of gradients: take the steps one by one, in torch.

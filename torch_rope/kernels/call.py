@@ -1,7 +1,7 @@
 """What a call to the rotation consists of, and its checks, for every backend."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,6 +31,7 @@ class Norm(NamedTuple):
 
 
 Norms = tuple[Norm | None, Norm | None]
+Pair = tuple[Tensor, Any]  # q, and k or None
 
 
 class Rotation(NamedTuple):
@@ -40,6 +41,7 @@ class Rotation(NamedTuple):
     seq_dim: int
     backend: str | None
     inverse: bool
+    compiled: bool = False  # torch.compile is tracing, so a kernel is called as an operator
 
 
 class Fused(NamedTuple):
@@ -66,6 +68,35 @@ class Example(NamedTuple):
     norm_inputs: tuple[Tensor, Tensor]
     angles: Angles
     fused: Fused | None
+
+
+def tensors_of(q: Tensor, k: Tensor | None, angles: Angles, norms: Norms | None) -> tuple[Tensor, ...]:
+    tensors = ((q,) if k is None else (q, k)) + angles.tensors()
+    for norm in norms or ():
+        if norm is not None:
+            tensors += (norm.weight,)
+    return tensors
+
+
+def needs_grad(tensors: tuple[Tensor, ...]) -> bool:
+    if torch.is_grad_enabled():
+        for x in tensors:
+            if x.requires_grad:
+                return True
+    return False
+
+
+def share_a_launch(q: Tensor, k: Tensor | None, norms: Norms | None) -> bool:
+    if k is not None and q.dtype is not k.dtype:
+        return False
+    if norms is None:
+        return True
+    q_norm, k_norm = norms
+    return q_norm is not None and k_norm is not None and q_norm.weight.dtype is k_norm.weight.dtype
+
+
+def fuse(norms: Norms | None) -> Fused | None:
+    return None if norms is None or norms[0] is None or norms[1] is None else Fused(norms[0], norms[1])
 
 
 def heads_first(x: Tensor, seq_dim: int) -> Tensor:

@@ -12,10 +12,10 @@ import torch
 from numba.core.registry import cpu_target
 from torch import Tensor
 
-from torch_rope.angles import Angles, Phases, Rows, compute_dtype, with_heads
+from torch_rope.angles import Phases, Rows, compute_dtype, with_heads
 from torch_rope.kernels import cpu_kernel
 from torch_rope.kernels.call import Example, Fused, Launch, angle_strides, broadcast_strides
-from torch_rope.kernels.cpu_kernel import Job, Layout, Side, Strides
+from torch_rope.kernels.cpu_kernel import Job, Layout, NormJob, Side, Strides
 from torch_rope.kernels.cpu_math import Variant
 from torch_rope.kernels.cpu_system import (
     FRESH_MAPPING_BYTES,
@@ -26,7 +26,6 @@ from torch_rope.kernels.cpu_system import (
 
 _ELEMENTS_PER_THREAD = 2**15
 _ANGLES_WORTH_A_TABLE = 2048  # fewer are computed sooner than the table is found
-_NO_NORMS = (0,) * 5
 
 
 def obstacle(x: Tensor) -> str | None:
@@ -49,7 +48,7 @@ def prepare(example: Example) -> Launch:
     device, wide = sample.device, compute_dtype(sample.dtype)
     num_axes = angles.spectrum.shape[0] if isinstance(angles, Phases) else 0
     weight_dtype = None if fused is None else fused.q.weight.dtype
-    geometry, _, _, inverse = example.rotation
+    geometry, inverse = example.rotation.geometry, example.rotation.inverse
     variant = Variant(sample.dtype, geometry, inverse, weight_dtype, num_axes)
     kernel = cpu_kernel.compile_kernel(variant)
     run_here = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(kernel.address)
@@ -66,34 +65,30 @@ def prepare(example: Example) -> Launch:
     fractional = any(x.is_floating_point() for x in angles.tensors())
     many_angles = seq * max(geometry.rotary_dim // 2, 32) >= _ANGLES_WORTH_A_TABLE
     uses_table = many_angles and not fractional and layout.angle_strides.head == 0
+    row_bytes = geometry.rotary_dim * wide.itemsize
     large = max(x.nbytes for x in example.targets) >= FRESH_MAPPING_BYTES
 
+    layout_address = ctypes.addressof(packed_layout)
+
     def launch(
-        q: Tensor, k: Tensor, q_out: Tensor, k_out: Tensor, angles: Angles, fused: Fused | None
+        q: Tensor, k: Tensor, q_out: Tensor, k_out: Tensor, angles: Any, fused: Fused | None
     ) -> Tensor | None:
         cos = sin = table_rows = positions = offset = frequencies = 0
-        if isinstance(angles, Phases):
+        if num_axes:
             spectrum, given, offset = angles
-            frequencies = spectrum.resident(device).data_ptr()
+            frequencies = spectrum.cpu_address
             if given is not None:
                 positions = given.data_ptr()
             if uses_table and (table := spectrum.table(offset, seq, device, wide)) is not None:
-                cos, table_rows = table.data_ptr(), table.shape[0]
+                cos, table_rows = table.data_ptr(), table.nbytes // row_bytes
         else:
             cos, sin = angles.cos.data_ptr(), angles.sin.data_ptr()
-        norms: tuple[int, ...] = _NO_NORMS
-        weight_grads = None
-        if fused is not None:
-            norms = (fused.q.weight.data_ptr(), fused.k.weight.data_ptr(), 0, 0, 0)
-            if fused.inputs is not None:
-                weight_grads = q.new_zeros(items, 2, head_dim, dtype=wide)
-                norms = (*norms[:2], *(x.data_ptr() for x in (*fused.inputs, weight_grads)))
         if large and q_out is not q:
             prefer_huge_pages(q_out)
             prefer_huge_pages(k_out)
         threads = min(available_threads(), most_threads) if most_threads > 1 else 1
         job = _pack_job(
-            ctypes.addressof(packed_layout),
+            layout_address,
             threads > 1,
             q.data_ptr(),
             k.data_ptr(),
@@ -105,14 +100,21 @@ def prepare(example: Example) -> Launch:
             positions,
             offset,
             frequencies,
-            *norms,
         )
+        weight_grads = None
+        if fused is not None:
+            backward = [0, 0, 0]
+            if fused.inputs is not None:
+                weight_grads = q.new_zeros(items, 2, head_dim, dtype=wide)
+                backward = [x.data_ptr() for x in (*fused.inputs, weight_grads)]
+            job += _pack_norms(fused.q.weight.data_ptr(), fused.k.weight.data_ptr(), *backward)
         if threads > 1:
             run_on_threads(kernel.address, job, threads)
         else:
             run_here(job)
         return None if weight_grads is None else weight_grads.sum(0)
 
+    launch.layout = packed_layout  # type: ignore[attr-defined]  # keeps its address valid
     return launch
 
 
@@ -153,4 +155,4 @@ def _packer(record: tuple[Any, ...]) -> Any:
     return struct.Struct("".join("d" if isinstance(field, float) else "q" for field in _flatten(record))).pack
 
 
-_pack_job = _packer(Job())
+_pack_job, _pack_norms = _packer(Job()), _packer(NormJob())

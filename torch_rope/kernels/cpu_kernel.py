@@ -70,6 +70,11 @@ class Job(NamedTuple):
     positions: int = 0
     offset: int = 0
     frequencies: int = 0
+
+
+class NormJob(NamedTuple):
+    """Follows the `Job` in memory, where there are norms."""
+
     weights: tuple[int, int] = (0, 0)
     norm_inputs: tuple[int, int] = (0, 0)
     weight_grads: int = 0
@@ -111,7 +116,9 @@ def _pointer_to_int(context: Any, builder: ir.IRBuilder, signature: Any, args: A
 
 
 _address: Any = intrinsic(lambda typing, pointer: (types.int64(pointer), _pointer_to_int))
-_read_job, _read_layout = _reader(Job()), _reader(Layout())
+_read_job, _read_norms, _read_layout = _reader(Job()), _reader(NormJob()), _reader(Layout())
+_JOB_BYTES = 8 * len(numpy.hstack(Job()))
+_NO_NORMS = NormJob()
 _read_int64, _read_int32 = _reader(numpy.int64()), _reader(numpy.int32())
 _read_float64, _read_float32 = _reader(numpy.float64()), _reader(numpy.float32())
 
@@ -131,6 +138,7 @@ def compile_kernel(variant: Variant) -> Any:
     """A C function that takes the address of a `Job`."""
     num_axes, itemsize = variant.num_axes, compute_dtype(variant.dtype).itemsize
     row_bytes, head_bytes = variant.geometry.rotary_dim * itemsize, variant.geometry.head_dim * itemsize
+    has_norms = variant.weight_dtype is not None
     rotate_head, compute_row = _emitter(emit_head, variant), _emitter(emit_row, variant)
     new_rows = _stack_array(types.uint8, largest_tile(variant) * row_bytes)
     new_addresses = _stack_array(types.int64, MAX_TILE)
@@ -139,6 +147,7 @@ def compile_kernel(variant: Variant) -> Any:
     @numba.cfunc(types.void(types.voidptr), error_model="numpy")
     def kernel(job_pointer: Any) -> None:
         job = _read_job(_address(job_pointer))
+        norms = _read_norms(_address(job_pointer) + _JOB_BYTES) if has_norms else _NO_NORMS
         layout = _read_layout(job.layout)
         kind, angle_strides = layout.position_kind, layout.angle_strides
         computed, rows, position = _address(new_rows()), new_addresses(), new_position()
@@ -177,7 +186,7 @@ def compile_kernel(variant: Variant) -> Any:
 
             for side in range(2):
                 heads, heads_per_row, eps, source, target, norm_input = layout.sides[side]
-                weight, weight_grad = job.weights[side], job.weight_grads + (2 * item + side) * head_bytes
+                weight, weight_grad = norms.weights[side], norms.weight_grads + (2 * item + side) * head_bytes
                 heads_inside = source.head < source.token or count == 1  # follow the order of memory
                 source_step, target_step, input_step = (
                     (source.head, target.head, norm_input.head)
@@ -188,7 +197,7 @@ def compile_kernel(variant: Variant) -> Any:
                     slot, head = (outer, 0) if heads_inside else (0, outer)
                     x = job.sources[side] + _distance(source, batch, head, first + slot)
                     out = job.targets[side] + _distance(target, batch, head, first + slot)
-                    saved = job.norm_inputs[side] + _distance(norm_input, batch, head, first + slot)
+                    saved = norms.norm_inputs[side] + _distance(norm_input, batch, head, first + slot)
                     for inner in range(heads if heads_inside else count):
                         cos = rows[outer if heads_inside else inner]
                         if num_axes == 0 and heads_per_row:

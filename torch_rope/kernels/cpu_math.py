@@ -66,8 +66,12 @@ def emit_head(
     # A NaN takes its bits from an operand, and only the caller's rows and weights can be wider than the input.
     any_nan = variant.num_axes == 0 or variant.weight_dtype not in (None, variant.dtype)
     x, out = Memory(builder, source, variant.dtype), Memory(builder, target, variant.dtype, any_nan)
-    x.prefetch(_PREFETCH_BYTES, head_dim)
     rows = Memory(builder, cos, wide), Memory(builder, sin, wide)
+    if variant.geometry.additive:
+        for at, lanes in chunks(builder, 0, head_dim, LANES):
+            out.store(at, x.load(at, lanes) + rows[0].load(at, lanes))
+        return
+    x.prefetch(_PREFETCH_BYTES, head_dim)
     if variant.weight_dtype is None:
         _rotate(variant, x, out, *rows)
         return
@@ -83,7 +87,7 @@ def emit_head(
 
 def _rotate(variant: Variant, x: Memory | _Normalized, out: Memory, cos: Memory, sin: Memory) -> None:
     builder = out.builder
-    head_dim, rotary_dim, start, interleaved, additive = variant.geometry
+    head_dim, rotary_dim, start, interleaved, _ = variant.geometry
     for pair, lanes in chunks(builder, 0, rotary_dim // 2, LANES):
         c, s = cos.load(pair, lanes), sin.load(pair, lanes)
         s = -s if variant.inverse else s
@@ -93,10 +97,7 @@ def _rotate(variant: Variant, x: Memory | _Normalized, out: Memory, cos: Memory,
         else:
             at, partner = builder.add(INT64(start), pair), builder.add(INT64(start + rotary_dim // 2), pair)
             first, second = x.load(at, lanes), x.load(partner, lanes)
-        if additive:
-            first, second = first + s, second + c
-        else:
-            first, second = (-second).call("fmuladd", s, first * c), second.call("fmuladd", c, first * s)
+        first, second = (-second).call("fmuladd", s, first * c), second.call("fmuladd", c, first * s)
         if interleaved:
             out.store_pairs(at, first, second)
         else:
@@ -136,10 +137,11 @@ def _norm_gradients(grad: Memory, x: _Normalized, out: Memory, weight_grad: Memo
 def emit_row(
     builder: ir.IRBuilder, variant: Variant, row: Any, positions: Any, frequencies: Any, factor: Any
 ) -> None:
-    """One token's cosines, then its sines, from its float64 position on each axis."""
+    """One token's row of the table, from its float64 position on each axis."""
     if variant.num_axes == 0:
         return
-    pairs = variant.geometry.rotary_dim // 2
+    _, rotary_dim, _, interleaved, additive = variant.geometry
+    pairs = rotary_dim // 2
     out = Memory(builder, row, compute_dtype(variant.dtype))
     at, rates = Memory(builder, positions, torch.float64), Memory(builder, frequencies, torch.float64)
     for pair, lanes in chunks(builder, 0, pairs, LANES):
@@ -149,8 +151,12 @@ def emit_row(
             for axis in range(variant.num_axes)
         ]
         cos, sin = _cos_sin(sum(terms[1:], terms[0]))
-        out.store(pair, cos * Vector.repeat(builder, factor, lanes))
-        out.store(builder.add(pair, INT64(pairs)), sin * Vector.repeat(builder, factor, lanes))
+        cos, sin = (wave * Vector.repeat(builder, factor, lanes) for wave in (cos, sin))
+        if additive and interleaved:
+            out.store_pairs(builder.add(pair, pair), sin, cos)
+        else:
+            out.store(pair, sin if additive else cos)
+            out.store(builder.add(pair, INT64(pairs)), cos if additive else sin)
 
 
 def _cos_sin(angle: Vector) -> tuple[Vector, Vector]:

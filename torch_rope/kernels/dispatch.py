@@ -3,25 +3,27 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from torch_rope.angles import Angles
-from torch_rope.kernels.autograd import (
+from torch_rope.kernels.autograd import recall, record, remember, route
+from torch_rope.kernels.backends import forced
+from torch_rope.kernels.call import (
+    Geometry,
+    Norms,
     Pair,
+    Rotation,
+    check_call,
     fuse,
     needs_grad,
-    recall,
-    remember,
-    route,
     share_a_launch,
     tensors_of,
 )
-from torch_rope.kernels.backends import forced
-from torch_rope.kernels.call import Geometry, Norms, Rotation, check_call
+from torch_rope.kernels.compiled import rotate_compiled
 from torch_rope.kernels.launch import run
 from torch_rope.kernels.overlap import check_writable
-from torch_rope.kernels.replay import rotate_directly
-from torch_rope.tracing import are_plain, is_distributed, is_eager
+from torch_rope.kernels.replay import find_replay
+from torch_rope.tracing import are_plain, is_eager, may_call_operators
 
 
 def rotate(
@@ -35,17 +37,17 @@ def rotate(
     k_out: Tensor | None = None,
 ) -> Pair:
     """Rotate q, and k if given. Where a kernel can write k straight into `k_out`, that is what it returns."""
-    if not inplace and is_eager():
-        results = rotate_directly(q, k, angles, geometry, seq_dim, forced.backend, norms, k_out)
-        if results is not None:
-            return results
-    rotation = Rotation(geometry, seq_dim, forced.backend, False)
-    if is_distributed(q):
-        from torch_rope.kernels.sharded import rotate_shards
-
-        results = rotate_shards(q, k, angles, rotation, norms)
-        return _copy_back(q, k, results) if inplace else results
-    return (_rotate_in_place if inplace else route)(q, k, angles, rotation, norms)
+    if inplace:
+        return _rotate_in_place(q, k, angles, Rotation(geometry, seq_dim, forced.backend, False), norms)
+    if is_eager():
+        replay = find_replay(q, k, angles, (geometry, seq_dim, forced.backend, False, False), norms, k_out)
+        if replay is not None:
+            if replay.requires_grad and is_grad_enabled():
+                return record(q, k, angles, replay.rotation, norms and fuse(norms))
+            return replay.run(q, k, angles, norms and fuse(norms), k_out)
+    elif may_call_operators():
+        return rotate_compiled(q, k, angles, geometry, seq_dim, norms)
+    return route(q, k, angles, Rotation(geometry, seq_dim, forced.backend, False), norms)
 
 
 def _rotate_in_place(
@@ -66,11 +68,9 @@ def _rotate_in_place(
             _RotateInPlace.apply(x, angles, rotation)
         return q, k
     # The gradients to a norm or to the angles need the input, which is about to be overwritten.
-    return _copy_back(q, k, route(q.clone(), None if k is None else k.clone(), angles, rotation, norms))
-
-
-def _copy_back(q: Tensor, k: Tensor | None, results: Pair) -> Pair:
-    return q.copy_(results[0]), None if k is None else k.copy_(results[1])
+    copies = q.clone(), None if k is None else k.clone()
+    new_q, new_k = rotate(*copies, angles, rotation.geometry, rotation.seq_dim, norms=norms)
+    return q.copy_(new_q), None if k is None else k.copy_(new_k)
 
 
 class _RotateInPlace(torch.autograd.Function):

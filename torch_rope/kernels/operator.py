@@ -5,10 +5,10 @@ from torch import Tensor
 
 from torch_rope.angles import Angles, Phases, Rows, Spectrum, compute_dtype
 from torch_rope.kernels.call import Fused, Geometry, Norm, Rotation
-from torch_rope.kernels.launch import run
+from torch_rope.kernels.replay import run_into_new
 
-_library = torch.library.Library("torch_rope", "DEF")
-_library.define(
+library = torch.library.Library("torch_rope", "DEF")
+library.define(
     "rotate(Tensor[] sources, Tensor[] angles, Tensor[] weights, Tensor[] norm_inputs, SymInt offset, "
     "int[] settings, float[] numbers, str? backend) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
@@ -19,7 +19,7 @@ def run_traced(
     q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, fused: Fused | None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Rotated q and k, and the norm weights' gradients of a fused backward pass."""
-    geometry, seq_dim, backend, inverse = rotation
+    geometry, seq_dim, backend, inverse, _ = rotation
     if isinstance(angles, Rows):
         tensors, offset, factor = list(angles), 0, 1.0
     else:
@@ -45,6 +45,7 @@ class _GraphSpectrum(Spectrum):
     def __init__(self, frequencies: Tensor, factor: float) -> None:
         self.shape, self.factor, self.key = tuple(frequencies.shape), factor, None
         self._frequencies = frequencies.contiguous()
+        self.cpu_address = self._frequencies.data_ptr()
 
     def resident(self, device: torch.device) -> Tensor:
         return self._frequencies
@@ -75,10 +76,8 @@ def _rotate(
     if weights:
         inputs = (norm_inputs[0], norm_inputs[1]) if norm_inputs else None
         fused = Fused(Norm(weights[0], numbers[1]), Norm(weights[1], numbers[2]), inputs)
-    outputs = [torch.empty_like(x) for x in sources]
-    k = sources[1] if sources[1:] else None
-    weight_grads = run(sources[0], k, outputs[0], outputs[-1], angles, rotation, fused)
-    return outputs if weight_grads is None else [*outputs, weight_grads]
+    results = run_into_new(sources[0], sources[1] if sources[1:] else None, angles, rotation, fused)
+    return [x for x in results if x is not None]
 
 
 def _fake_rotate(
@@ -89,5 +88,5 @@ def _fake_rotate(
     return [torch.empty_like(x) for x in sources] + weight_grads
 
 
-_library.impl("rotate", _rotate, "CompositeExplicitAutograd")
-_library.impl("rotate", _fake_rotate, "Meta")
+library.impl("rotate", _rotate, "CompositeExplicitAutograd")
+library.impl("rotate", _fake_rotate, "Meta")

@@ -15,7 +15,7 @@ def obstacle(x: Tensor) -> str | None:
 
 
 def prepare(example: Example) -> Launch:
-    geometry, seq_dim, _, inverse = example.rotation
+    geometry, seq_dim, _, inverse, _ = example.rotation
     batch, _, seq, head_dim = example.sources[0].shape
     heads = [x.shape[1] for x in example.sources]
     on_cpu = example.sources[0].is_cpu

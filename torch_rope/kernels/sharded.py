@@ -5,15 +5,14 @@ from torch.distributed.tensor import DTensor
 
 from torch_rope.angles import Angles, Phases, Rows
 from torch_rope.kernels import reference
-from torch_rope.kernels.autograd import Pair, route
-from torch_rope.kernels.call import Norm, Norms, Rotation, check_call
+from torch_rope.kernels.autograd import route
+from torch_rope.kernels.call import Norm, Norms, Pair, Rotation
 from torch_rope.shards import spans, take
 
 
 def rotate_shards(
     q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, norms: Norms | None
 ) -> Pair:
-    check_call(q, k, angles, rotation, norms)
     q_norm, k_norm = norms or (None, None)
     return _rotate(q, angles, rotation, q_norm), None if k is None else _rotate(k, angles, rotation, k_norm)
 
