@@ -127,6 +127,17 @@ def test_linear_attention_matches_roformers_formula(causal, seq):
     assert_close(torch.stack((packed[:seq], packed[-seq:])), expected)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_packed_linear_attention_keeps_documents_apart_across_chunks(causal):
+    block = tr.LinearAttention(32, 4, encoding=tr.RotaryEmbedding(8), causal=causal)
+    lengths = [20_000, 3, 0, 29, 64, 128, 1, 200, 63, 5]
+    x = torch.randn(1, sum(lengths), 32) + 1
+    packed = block(x, cu_seqlens=torch.tensor([0, *lengths]).cumsum(0))
+    block.double()
+    for actual, document in list(zip(packed.split(lengths, 1), x.split(lengths, 1), strict=True))[1:]:
+        assert_close(actual, linear_by_formula(block, document.double()).float(), atol=2e-6, rtol=1e-5)
+
+
 def test_linear_attention_decodes_from_a_fixed_state():
     block = tr.LinearAttention(32, 4, encoding=tr.RotaryEmbedding(8), causal=True).double()
     x = torch.randn(2, 90, 32, dtype=torch.float64)

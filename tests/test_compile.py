@@ -1,6 +1,8 @@
 """torch.compile, torch.export and ONNX."""
 
+import copy
 import io
+import pickle
 
 import oracle
 import pytest
@@ -124,10 +126,15 @@ def test_a_compiled_prefill_and_decode(capacity, window, padded):
         ("dynamic", "packed"),
         ("t5", "packed"),
         ("leaky", "window"),
+        ("shaw", "padded"),
+        ("linear", "packed"),
     ],
 )
 def test_compiled_training_with_masks(name, case):
-    block = make_block(name, torch.float32, sliding_window=7 if case == "window" else None)
+    if name == "linear":
+        block = tr.LinearAttention(32, 4, encoding=tr.RotaryEmbedding(8))
+    else:
+        block = make_block(name, torch.float32, sliding_window=7 if case == "window" else None)
     compiled, counter = counted(block)
     for seq in LENGTHS:
         x = torch.randn(1, seq, 32, requires_grad=True)
@@ -138,6 +145,60 @@ def test_compiled_training_with_masks(name, case):
         }[case]
         assert_same_with_gradients([compiled(x, **options)], [block(x, **options)], [x, *block.parameters()])
     assert counter.frame_count <= 2
+
+
+def largest_allocation(call):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = profile.profiler.kineto_results.events()
+    return max(event.nbytes() for event in events if event.name() == "[memory]")
+
+
+@pytest.mark.parametrize(
+    ("name", "case", "dropout"),
+    [("rotary", "padded", 0), ("rotary", "window", 0.1), ("t5", "packed", 0), ("alibi", "plain", 0)],
+)
+def test_no_compiled_mask_covers_the_whole_square(name, case, dropout):
+    block = make_block(name, torch.float32, sliding_window=50 if case == "window" else None, dropout=dropout)
+    compiled, _ = counted(block, dynamic=True)
+
+    def train(seq):
+        options = {
+            "padded": {"attention_mask": torch.arange(seq)[None] > 9},
+            "packed": {"cu_seqlens": torch.arange(0, seq + 1, 100)},
+        }
+        compiled(torch.randn(1, seq, 32), **options.get(case, {})).sum().backward()
+
+    train(1000)
+    assert largest_allocation(lambda: train(4000)) < 6 * largest_allocation(lambda: train(1000))
+
+
+def test_compiled_dropout_drops_the_same_scores_in_both_passes():
+    block = make_block("t5", sliding_window=5, dropout=0.5)
+    compiled, _ = counted(block, dynamic=True)
+    x = torch.randn(1, 9, 32, dtype=torch.float64, requires_grad=True)
+    assert not torch.equal(compiled(x), compiled(x))
+
+    def seeded(x):
+        torch.manual_seed(1)
+        return compiled(x)
+
+    step = 1e-6 * torch.randn_like(x)
+    change = (seeded(x + step).sum() - seeded(x - step).sum()) / 2
+    assert_close((torch.autograd.grad(seeded(x).sum(), x)[0] * step).sum(), change, atol=0, rtol=1e-5)
+
+
+def test_layers_with_their_own_biases_share_a_graph_and_keep_their_weights():
+    first = make_block("t5", torch.float32)
+    blocks = [first, copy.deepcopy(first), pickle.loads(pickle.dumps(first))]
+    compiled, counter = counted(lambda block, x: block(x), dynamic=True)
+    x = torch.randn(1, 9, 32)
+    compiled(first, x)
+    graphs = counter.frame_count
+    for block in blocks:
+        torch.nn.init.normal_(block.encoding.weight)
+        assert_same_with_gradients([compiled(block, x)], [block(x)], [block.encoding.weight])
+    assert counter.frame_count == graphs
 
 
 @pytest.mark.parametrize(
@@ -194,7 +255,7 @@ def test_the_operators_pass_opcheck():
         return run
 
     backend = torch._dynamo.backends.common.aot_autograd(fw_compiler=recording)
-    for name in ("rotary", "learnable"):
+    for name in ("rotary", "learnable", "t5"):
         block = make_block(name, torch.float32, sliding_window=3)
         counted(block, backend, dynamic=True)[0](torch.randn(2, 6, 32)).sum().backward()
     assert {operator.name() for operator, _ in calls} == {
@@ -270,6 +331,23 @@ def test_exported_attention_runs_far_from_the_traced_length(name):
     assert "torch_rope" not in str(program.graph)
     assert_close(program.module()(x), block(x), **CLOSE)
     assert_close(run_onnx(program, [x])[0], block(x), **CLOSE)
+
+
+@torch.no_grad()
+def test_exported_attention_takes_padding():
+    class Padded(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block = make_block("rotary", torch.float32)
+
+        def forward(self, x, mask):
+            return self.block(x, attention_mask=mask)
+
+    def inputs(seq):
+        return torch.randn(2, seq, 32), torch.randint(2, (2, seq))
+
+    model, far = Padded(), inputs(400)
+    assert_close(run_onnx(export(model, inputs(5)), far)[0], model(*far), **CLOSE)
 
 
 @pytest.mark.parametrize("name", ROTARY)

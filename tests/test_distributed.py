@@ -191,6 +191,42 @@ def check_attention_on_a_sharded_sequence_or_batch(rank, mesh):
             assert_close(out.full_tensor(), block(x, attention_mask=mask))
 
 
+def check_compiled_dtensors(rank, mesh):
+    from torch.distributed.tensor import Shard, distribute_tensor
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    def compiled(function):
+        torch.compiler.reset()
+        return torch.compile(function, fullgraph=True, backend="aot_eager")
+
+    rope = tr.RotaryEmbedding(8)
+    for dim, given in ((1, False), (2, False), (2, True)):
+        rotate = compiled(rope)
+        for seq in (6, 10, 14):
+            whole = [torch.randn(2, heads, seq, 8, requires_grad=True) for heads in (4, 2)]
+            shards = [distribute_tensor(x.detach(), mesh, [Shard(dim)]).requires_grad_() for x in whole]
+            options = {"positions": torch.randint(99, (2, seq))} if given else {"offset": 3}
+            outs, expected = (
+                [out.full_tensor() for out in rotate(*shards, **options)],
+                rope(*whole, **options),
+            )
+            assert_close(outs, list(expected))
+            grads = torch.autograd.grad(sum(out.sin().sum() for out in outs), shards)
+            wanted = torch.autograd.grad(sum(out.sin().sum() for out in expected), whole)
+            assert_close([grad.full_tensor() for grad in grads], list(wanted))
+        with torch.inference_mode():
+            assert_close(rotate(*shards, **options)[1].full_tensor(), expected[1])
+    x = torch.randn(2, 6, 32)
+    for name in ("sinusoidal", "learned"):
+        encoding = ENCODINGS[name]()
+        assert_close(compiled(encoding)(distribute_tensor(x, mesh, [Shard(1)])).full_tensor(), encoding(x))
+    for name, local in (("rotary", True), ("rotary", False), ("dynamic", False), ("t5", False)):
+        block = make_block(name, torch.float32, qk_norm=False)
+        plan = {f"{side}_proj": ColwiseParallel(use_local_output=local) for side in "qkv"}
+        parallel = parallelize_module(copy.deepcopy(block), mesh, plan | {"o_proj": RowwiseParallel()})
+        assert_close(compiled(parallel)(x), block(x))
+
+
 def check_context_parallel_shards(rank, mesh):
     rope, bounds, x = tr.RotaryEmbedding(8), [0, 4, 16], torch.randn(16, 2, 8)
     expected = rope.rotate(x, positions.packed_positions(bounds), seq_dim=0)

@@ -21,7 +21,9 @@ def spans(x: DTensor) -> list[Span]:
             first = torch.sym_min(share * mesh.get_local_rank(axis), size)
             held[place.dim] = start + first, torch.sym_min(share, size - first)
         elif not (place.is_replicate() or place.is_partial()):
-            raise ValueError(f"placements {x.placements} must be plain shards or replicas; redistribute first")
+            raise ValueError(
+                f"placements {x.placements} must be plain shards or replicas; redistribute first"
+            )
     return held
 
 

@@ -32,11 +32,11 @@ def may_call_operators() -> bool:
     return is_dynamo_compiling() and not is_exporting() and not is_transformed()
 
 
-def is_known_at_most(size: int, limit: int) -> bool:
-    """False where a traced size might be larger, so that asking costs no second graph."""
+def is_known(fact: bool) -> bool:
+    """False where a fact about traced sizes might not hold, so that asking costs no second graph."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-    return statically_known_true(size <= limit)
+    return statically_known_true(fact)
 
 
 def are_plain(tensors: tuple[Tensor, ...]) -> bool:

@@ -12,7 +12,7 @@ from torch_rope.attention.rectified import attend_rectified
 from torch_rope.attention.sdpa import sdpa
 from torch_rope.attention.visibility import Visibility
 from torch_rope.encodings import PositionEncoding, Rectified
-from torch_rope.tracing import can_wait_for, is_distributed, may_call_operators
+from torch_rope.tracing import can_wait_for, is_distributed, is_eager, is_known, may_call_operators
 
 _BLOCK = {"cpu": 256}  # queries at a time; a GPU prefers fewer, larger launches
 _DEFAULT_BLOCK = 1024
@@ -39,12 +39,56 @@ def attend(
         return attend_shards(q, k, v, seen, scale, scorer, dropout)
     if q.numel() == 0:
         return sdpa(q, k, v, None, scale, dropout)
-    sparse = seen.window is not None or seen.documents is not None
-    if sparse and scorer is None and not dropout and may_call_operators() and q.shape[2] != 1:
-        from torch_rope.attention.operator import attend_opaquely
+    real, queries = seen.real, q.shape[2]
+    if real is None:
+        return _attend_any(q, k, v, seen, scorer, scale, dropout)
+    only_padded = seen.causal and scorer is None and seen.documents is None
+    if only_padded and not is_eager() and not _is_short(k) and is_known(queries == k.shape[2]):
+        # A graph has no loop over blocks. But a causal query cannot see padding that comes last.
+        order, places = _padding_last(real.expand(q.shape[0], -1))
+        q, k, v = (_reorder(x, order) for x in (q, k, v))
+        out = _reorder(_attend_any(q, k, v, seen._replace(real=None), None, scale, dropout), places)
+    else:
+        out = _attend_any(q, k, v, seen, scorer, scale, dropout)
+    # Zero at padding, so that both ways agree there too.
+    return out * real.narrow(1, real.shape[1] - queries, queries)[:, None, :, None]
 
-        out: Tensor = attend_opaquely(q, k, v, seen.causal, seen.window, seen.real, seen.documents, scale)
-        return out.transpose(1, 2)
+
+def _padding_last(real: Tensor) -> tuple[Tensor, Tensor]:
+    """The token that goes to each slot, and the slot that each token goes to, counted through all rows."""
+    slots = torch.arange(real.numel(), device=real.device)
+    ranks = torch.where(real, real.cumsum(-1), real.sum(-1, keepdim=True) + (~real).cumsum(-1))
+    places = (slots.view(real.shape)[:, :1] + ranks - 1).flatten()
+    return slots.scatter(0, places, slots), places
+
+
+def _reorder(x: Tensor, order: Tensor) -> Tensor:
+    tokens = x.transpose(1, 2)
+    return tokens.flatten(0, 1).index_select(0, order).view(tokens.shape).transpose(1, 2)
+
+
+def _is_short(k: Tensor) -> bool:
+    return is_known(k.shape[2] <= _block_size(k))
+
+
+def _attend_any(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seen: Visibility,
+    scorer: PositionEncoding | None,
+    scale: float,
+    dropout: float,
+) -> Tensor:
+    if may_call_operators() and q.shape[2] != 1 and not _is_short(k):
+        masked = (
+            seen.window is not None or seen.documents is not None or (seen.causal and seen.real is not None)
+        )
+        if masked if scorer is None else scorer._handle is not None:
+            from torch_rope.attention.operator import attend_opaquely
+
+            parameters = [] if scorer is None else list(scorer.parameters())
+            return attend_opaquely(q, k, v, seen, scale, scorer, dropout, parameters, None)
     if seen.documents is None or not can_wait_for(seen.documents):
         return _attend_span(q, k, v, seen, scorer, scale, dropout)
     spans = _group_documents(seen.documents[0], _block_size(q) // 2)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from torch_rope.angles import compute_dtype
+from torch_rope.angles import compute_dtype, float64_device
 from torch_rope.attention.block import SelfAttention, head_width, split_heads
 from torch_rope.attention.tokens import Tokens
 from torch_rope.encodings import PositionEncoding
+from torch_rope.tracing import is_eager
 
 _CHUNK = 64
 _Weigh = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -63,21 +64,13 @@ class LinearAttention(SelfAttention):
                 state = (cache.held() or [state])[0]
             weigh: _Weigh = _weigh_earlier if self.causal and seq != 1 else _weigh_all
             if tokens.documents is not None and seq:
-                weigh = partial(_weigh_documents, weigh, tokens.documents)
+                weigh = partial(_weigh_documents, self.causal, tokens.documents[0])
             numerator, outer_sum = weigh(turned_q, turned_k, v, state[..., :-1])
             denominator, key_sum = weigh(q, k, torch.ones_like(v[..., :1]), state[..., -1:])
             if cache is not None:
                 cache.replace([torch.cat((outer_sum, key_sum), -1)], seq)
                 cache.real = tokens.real
             return (numerator / denominator.where(denominator > 0, 1.0)).to(dtype)
-
-
-def _weigh_documents(
-    weigh: _Weigh, documents: Tensor, q: Tensor, k: Tensor, v: Tensor, state: Tensor
-) -> tuple[Tensor, Tensor]:
-    sizes = torch.unique_consecutive(documents, return_counts=True)[1].tolist()
-    pieces = zip(q.split(sizes, 2), k.split(sizes, 2), v.split(sizes, 2), strict=True)
-    return torch.cat([weigh(*piece, state)[0] for piece in pieces], 2), state
 
 
 def _weigh_all(q: Tensor, k: Tensor, v: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,8 +82,41 @@ def _weigh_all(q: Tensor, k: Tensor, v: Tensor, state: Tensor) -> tuple[Tensor, 
 def _weigh_earlier(q: Tensor, k: Tensor, v: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     """Over keys up to each query: earlier chunks through their running sum, and its own chunk directly."""
     seq = q.shape[2]
-    chunks = seq // _CHUNK + 2  # never 1, which torch.compile would treat as a case of its own
-    q, k, v = (F.pad(x, (0, 0, 0, chunks * _CHUNK - seq)).unflatten(2, (chunks, _CHUNK)) for x in (q, k, v))
+    q, k, v = (_in_chunks(x) for x in (q, k, v))
     states = torch.cat((state[:, :, None], k.mT @ v), 2).cumsum(2)
     out = q @ states[:, :, :-1] + (q @ k.mT).tril() @ v
     return out.flatten(2, 3).narrow(2, 0, seq), states[:, :, -1]
+
+
+def _weigh_documents(
+    causal: bool, documents: Tensor, q: Tensor, k: Tensor, v: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The same within each packed document. Only one document can cross each edge between chunks."""
+    seq = q.shape[2]
+    q, k, v = (_in_chunks(x) for x in (q, k, v))
+    documents = _in_chunks(documents[:, None], fill=2**62)
+    same = documents == documents.mT
+    out = (q @ k.mT).where(same.tril() if causal else same, 0.0) @ v
+    out = out + _from_earlier_chunks(documents, q, k, v)
+    if not causal:
+        out = out + _from_earlier_chunks(*(x.flip(-3, -2) for x in (-documents, q, k, v))).flip(-3, -2)
+    return out.flatten(2, 3).narrow(2, 0, seq), state
+
+
+def _from_earlier_chunks(documents: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """What each query gets from its document's earlier chunks. The ids, (chunks, tokens, 1), never fall."""
+    first, last = documents[:, :1], documents[:, -1:]
+    tails = k.where(documents == last, 0.0).mT @ v
+    # In float64, since the difference of two long sums has to be as exact as a short one.
+    sums = F.pad(tails.to(float64_device(q.device)).double().cumsum(2), (0, 0, 0, 0, 1, 0))
+    begun = torch.searchsorted(last.flatten().contiguous(), first.flatten().contiguous())
+    carried = (sums[:, :, :-1] - sums.index_select(2, begun.to(sums.device))).to(q.dtype).to(q.device)
+    return q.where(documents == first, 0.0) @ carried
+
+
+def _in_chunks(x: Tensor, fill: int = 0) -> Tensor:
+    """(..., seq, width) as (..., chunks, tokens, width)."""
+    seq = x.shape[-2]
+    chunks = seq // _CHUNK + (1 if is_eager() else 2)  # torch.compile would treat 1 as a case of its own
+    chunked: Tensor = F.pad(x, (0, 0, 0, chunks * _CHUNK - seq), value=fill).unflatten(-2, (chunks, _CHUNK))
+    return chunked

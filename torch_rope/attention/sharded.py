@@ -1,15 +1,17 @@
 """Attention on DTensors: each rank attends with its own rows and heads."""
 
-import copy
 from typing import Any
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from torch_rope.attention.core import attend
+from torch_rope.attention.operator import attend_opaquely
+from torch_rope.attention.scorer import with_parameters
 from torch_rope.attention.visibility import Visibility
 from torch_rope.encodings import PositionEncoding
 from torch_rope.shards import spans, take
+from torch_rope.tracing import may_call_operators
 
 
 def attend_shards(
@@ -26,21 +28,18 @@ def attend_shards(
     q, k, v = (x.redistribute(mesh, wanted) for x in (q, k, v))
     rows, heads = spans(q)[:2]
     real, documents, positions = (None if fact is None else take(fact, {0: rows}, q) for fact in seen[2:])
-    if scorer is not None:
-        scorer = _local_copy(scorer, q)
-        scorer.first_head = heads[0]
+    # Plain tensors, whose gradients are summed over the ranks.
+    parameters = [] if scorer is None else [take(value, {}, q) for value in scorer.parameters()]
     local = Visibility(seen.causal, seen.window, real, documents, positions)
-    out = attend(q.to_local(), k.to_local(), v.to_local(), local, scale, scorer, dropout).contiguous()
-    shape = (*q.shape[:3], v.shape[3])
+    qkv = q.to_local(), k.to_local(), v.to_local()
+    if scorer is None:
+        out = attend(*qkv, local, scale, None, dropout)
+    elif may_call_operators():
+        out = attend_opaquely(*qkv, local, scale, scorer, dropout, parameters, heads[0])
+    else:
+        out = attend(*qkv, local, scale, with_parameters(scorer, parameters, heads[0]), dropout)
+    shape: Any = (*q.shape[:3], v.shape[3])
     strides = (shape[1] * shape[2] * shape[3], shape[2] * shape[3], shape[3], 1)
-    return DTensor.from_local(out, mesh, wanted, shape=shape, stride=strides).redistribute(mesh, placements)  # type: ignore[arg-type]
-
-
-def _local_copy(module: Any, q: DTensor) -> Any:
-    """A view of `module` whose parameters are plain tensors that sum their gradients over the ranks."""
-    local = copy.copy(module)
-    local._parameters = {
-        name: value if value is None else take(value, {}, q) for name, value in module._parameters.items()
-    }
-    local._modules = {name: _local_copy(child, q) for name, child in module._modules.items()}
-    return local
+    return DTensor.from_local(out.contiguous(), mesh, wanted, shape=shape, stride=strides).redistribute(
+        mesh, placements
+    )

@@ -1,12 +1,18 @@
 """The interface between an encoding and attention."""
 
+import itertools
 from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
+import torch
 from torch import Tensor, nn
 
 from torch_rope.position_inputs import Offset
+from torch_rope.tracing import untraced
 
 MAX_HEAD_DIM = 4096
+_numbers = itertools.count()
+_by_number: "WeakValueDictionary[int, PositionEncoding]" = WeakValueDictionary()
 
 
 class PositionEncoding(nn.Module):
@@ -24,6 +30,19 @@ class PositionEncoding(nn.Module):
     first_head: int | None = None  # set on the copy that serves one rank's share of the heads
     softmax_scale_factor: float = 1.0
     reads_length: bool = False  # if so, attention caches raw keys and calls `encode_with_length`
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._register()
+
+    def _register(self) -> None:
+        """An operator takes no modules, so a compiled graph hands it this number instead."""
+        self._handle = None
+        if self.acts_on_scores:
+            number = next(_numbers)
+            _by_number[number] = self
+            with untraced(), torch.inference_mode(False):
+                self._handle = torch.tensor(number, device="cpu")
 
     def check_attention(self, dim: int, num_heads: int, head_dim: int, causal: bool) -> None:
         """Raise if this encoding does not fit such an attention block."""
@@ -64,9 +83,25 @@ class PositionEncoding(nn.Module):
             )
         super().__setattr__(name, value)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_handle"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._register()
+
     def extra_repr(self) -> str:
         values = ((name, getattr(self, name)) for name in self._settings)
         return ", ".join(f"{name}={value!r}" for name, value in values if value is not None)
+
+
+def encoding_for(handle: Tensor) -> PositionEncoding:
+    encoding = _by_number.get(int(handle))
+    if encoding is None:
+        raise RuntimeError(
+            "the encoding of this compiled attention was deleted; keep it until after backward()"
+        )
+    return encoding
 
 
 def normalized(x: Tensor, norm: nn.RMSNorm | None) -> Tensor:

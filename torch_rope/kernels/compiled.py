@@ -14,7 +14,7 @@ from torch_rope.kernels.autograd import route
 from torch_rope.kernels.backends import forced, kernel_for
 from torch_rope.kernels.call import Geometry, Norm, Norms, Pair, Rotation, batch_and_seq
 from torch_rope.kernels.operator import library
-from torch_rope.tracing import is_eager, is_known_at_most
+from torch_rope.tracing import is_eager, is_known
 from torch_rope.version import __version__
 
 # Up to here, the compiler's own code saves more by fusing and by needing no Python than the kernel gains.
@@ -78,9 +78,7 @@ def _take_apart(
         None if weight is None else Norm(weight, value) for weight, value in zip(weights, eps, strict=True)
     ]
     pair = (norms[0], norms[1]) if norms else None
-    small = is_known_at_most(batch_and_seq(q, seq_dim)[1], 1) or is_known_at_most(
-        q.numel(), _MAX_FUSED_ELEMENTS
-    )
+    small = is_known(batch_and_seq(q, seq_dim)[1] == 1) or is_known(q.numel() <= _MAX_FUSED_ELEMENTS)
     compiled = not is_eager() and (backend or ("torch" if small else kernel_for(q))) != "torch"
     rotation = Rotation(
         Geometry(head_dim, rotary_dim, start, bool(interleaved)), seq_dim, backend, False, compiled
