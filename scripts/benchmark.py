@@ -11,7 +11,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from benchmarks import attention, corners, rotation
+from benchmarks import attention, blocks, builders, costs, encodings, rotation
+from benchmarks.harness import beside_peers, steady_allocator
 
 SUITES = {
     "forward": (partial(rotation.plain, backward=False), [1, 16, 512, 4096, 32768]),
@@ -21,8 +22,10 @@ SUITES = {
     "routes": (rotation.other_routes, [1, 24, 700]),
     "decode": (attention.decode, [4096, 16384]),
     "forms": (attention.forms, [1024, 10240]),
-    "corners": (corners.corners, [7, 2000]),
-    "costs": (corners.costs, [4096]),
+    "encodings": (partial(beside_peers, "Encodings", encodings.cases), [7, 150, 2000]),
+    "builders": (partial(beside_peers, "Position builders", builders.cases), [7, 150, 2000]),
+    "blocks": (partial(beside_peers, "Attention blocks", blocks.cases), [7, 150, 2000]),
+    "costs": (costs.costs, [4096]),
 }
 
 
@@ -47,6 +50,7 @@ def main() -> None:
         parser.error(f"unknown suite {', '.join(unknown)}")
     print(f"{hardware(arguments.device)}; torch {torch.__version__}, transformers {version('transformers')}")
     torch.manual_seed(0)
+    steady_allocator()
     for name in arguments.suites or SUITES:
         run, sizes = SUITES[name]
         run(arguments.device, arguments.tokens or sizes)

@@ -10,18 +10,18 @@ from torch import Tensor, nn
 import torch_rope as tr
 from benchmarks.harness import Call, Table, peak_megabytes, race
 
-QWEN3 = {"0.6B": (1024, 16), "8B": (4096, 32)}  # width and query heads; both have 8 KV heads of 128
+QWEN3 = {"small": (384, 4, 2), "0.6B": (1024, 16, 8), "8B": (4096, 32, 8)}  # width, query and KV heads of 128
 
 
 def qwen3_blocks(size: str, device: str, dtype: torch.dtype) -> tuple[tr.Attention, nn.Module, nn.Module]:
     """Ours, and transformers' block and rotary module, with the same weights."""
     from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
-    dim, heads = QWEN3[size]
+    dim, heads, kv_heads = QWEN3[size]
     config = qwen3.Qwen3Config(
         hidden_size=dim,
         num_attention_heads=heads,
-        num_key_value_heads=8,
+        num_key_value_heads=kv_heads,
         head_dim=128,
         attn_implementation="sdpa",
     )
@@ -45,7 +45,7 @@ def decode(device: str, sizes: list[int]) -> None:
         "One decode step of a Qwen3 block, microseconds",
         ["block", "cached", "dtype", "ours", "transformers", "x"],
     )
-    for size, cached, dtype in product(QWEN3, sizes, (torch.float32, torch.bfloat16)):
+    for size, cached, dtype in product(("0.6B", "8B"), sizes, (torch.float32, torch.bfloat16)):
         times = race(_decode_calls(size, cached, device, dtype), device, flush=False)
         table.add(
             {"block": size, "cached": cached, "dtype": dtype, "x": times["transformers"] / times["ours"]}

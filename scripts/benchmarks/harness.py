@@ -1,6 +1,8 @@
 """Timing, peak memory and tables."""
 
+import ctypes
 import gc
+import platform
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -9,9 +11,18 @@ from typing import Any
 import torch
 
 Call = Callable[[], Any]
+Case = tuple[str, Call, dict[str, Call]]  # a name, our call, and the peers' calls by name
 _ROUNDS = 7
 _SECONDS_PER_ROUND = 0.02
 _SLOW_SECONDS = 0.3  # such a call is timed three times only
+
+
+def steady_allocator() -> None:
+    """Hold glibc's malloc in its best state. Left alone, it makes one contender or another fault its pages in."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)  # the most that it rises to by itself
 
 
 def race(calls: dict[str, Call], device: str, flush: bool = True) -> dict[str, float]:
@@ -101,6 +112,58 @@ class Table:
         print(
             f"\n{column}: geometric mean {statistics.geometric_mean(values):.1f}, lowest {min(values):.2f}."
         )
+
+
+@torch.no_grad()
+def beside_peers(title: str, cases: Callable[[int], Iterable[Case]], device: str, sizes: list[int]) -> None:
+    """One row for each case, with the fastest peer at each size."""
+    rows: dict[str, dict[str, Any]] = {}
+    torch.set_default_device(None if device == "cpu" else device)
+    for tokens in sizes:
+        for name, ours, peers in cases(tokens):
+            for peer, call in peers.items():
+                torch.testing.assert_close(
+                    call(),
+                    ours(),
+                    atol=0.05,
+                    rtol=0.02,
+                    msg=lambda why, peer=peer, name=name: f"{name}, {peer}: {why}",
+                )
+            times = race({"ours": ours} | peers, device)
+            row = rows.setdefault(name, {"call": name, "peers": "; ".join(peers)})
+            row |= {
+                f"{tokens} tokens": times["ours"],
+                f"x at {tokens}": min(map(times.get, peers)) / times["ours"],
+            }
+    torch.set_default_device(None)
+    columns = ["call", "peers", *(f"{n} tokens" for n in sizes), *(f"x at {n}" for n in sizes)]
+    table = Table(f"{title}, microseconds", columns)
+    for row in rows.values():
+        table.add(row)
+
+
+def training(forward: Call, *leaves: torch.Tensor) -> Call:
+    """Both passes. The result is the first leaf's gradient."""
+
+    @torch.enable_grad()
+    def both() -> torch.Tensor:
+        out = forward()
+        outs = out if isinstance(out, tuple) else (out,)
+        return torch.autograd.grad(outs, leaves, [x.detach() for x in outs])[0]
+
+    return both
+
+
+class Wrapped(torch.nn.Module):
+    """A peer's few lines as the module that users would put them in."""
+
+    def __init__(self, function: Callable[..., Any], table: torch.Tensor) -> None:
+        super().__init__()
+        self.function = function
+        self.register_buffer("table", table)
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.function(self.table, *inputs)
 
 
 def _cell(value: object) -> str:

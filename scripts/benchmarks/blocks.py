@@ -1,0 +1,161 @@
+"""Attention with each kind of mask and encoding, beside transformers or a block written by hand."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import pairwise
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn import functional as F
+from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
+
+import torch_rope as tr
+from benchmarks.attention import our_step, qwen3_blocks
+from benchmarks.harness import Case, training
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+sdpa = F.scaled_dot_product_attention
+
+
+def cases(tokens: int) -> Iterator[Case]:
+    for group in (_masks, _scores, _linear, _latent, _qwen3):
+        yield from group(tokens)
+
+
+def by_hand(block: tr.Attention, x: Tensor, attend: Attend) -> Tensor:
+    """It uses our weights and encodings, so that only the handling of masks and scores differs."""
+    q, k, v = (
+        side(x).unflatten(-1, (6, 32)).transpose(1, 2) for side in (block.q_proj, block.k_proj, block.v_proj)
+    )
+    return block.o_proj(attend(q, k, v).transpose(1, 2).flatten(2))
+
+
+def _causal(tokens: int) -> Tensor:
+    return torch.ones(tokens, tokens, dtype=torch.bool).tril()
+
+
+def _masks(tokens: int) -> Iterator[Case]:
+    rope, x = tr.RotaryEmbedding(32), torch.randn(1, tokens, 192, requires_grad=True)
+    block, windowed = (tr.Attention(192, 6, encoding=rope, causal=True, sliding_window=w) for w in (None, 96))
+    bounds = torch.tensor([*range(0, tokens, 5 if tokens < 20 else 11), tokens])
+    mask = (torch.arange(tokens) > 1).long()[None]
+
+    def looped(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        sizes = [stop - start for start, stop in pairwise(bounds.tolist())]
+        qkv = (*rope(q, k, tr.positions.packed_positions(bounds)), v)
+        pieces = zip(*(side.split(sizes, 2) for side in qkv), strict=True)
+        return torch.cat([sdpa(*piece, is_causal=True) for piece in pieces], 2)
+
+    def by_document(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        ids = torch.repeat_interleave(bounds.diff())
+        return sdpa(*rope(q, k, tr.positions.packed_positions(bounds)), v, (ids == ids[:, None]).tril())
+
+    def banded(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return sdpa(*rope(q, k), v, _causal(tokens).triu(-95))
+
+    def padded(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return sdpa(*rope(q, k, tr.positions.positions_from_mask(mask)), v, _causal(tokens) & mask.bool())
+
+    for name, owner, options, peers in (
+        ("packed", block, {"cu_seqlens": bounds}, {"a loop": looped, "a dense mask": by_document}),
+        ("windowed", windowed, {}, {"a dense mask": banded}),
+        ("padded", block, {"attention_mask": mask}, {"a dense mask": padded}),
+    ):
+        leaves = (x, *owner.parameters())
+        theirs = {
+            peer: training(partial(by_hand, owner, x, attend), *leaves) for peer, attend in peers.items()
+        }
+        yield f"{name}, training", training(partial(owner, x, **options), *leaves), theirs
+
+
+def _scores(tokens: int) -> Iterator[Case]:
+    x, ids, rope = torch.randn(1, tokens, 192), torch.arange(tokens), tr.RotaryEmbedding(32)
+
+    def biased(bias: Callable[[Tensor], Tensor]) -> Attend:
+        return lambda q, k, v: sdpa(q, k, v, bias(q).masked_fill(~_causal(tokens), -torch.inf))
+
+    def decayed(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        scale = zeta ** ((ids[:, None] - tokens // 2) / 512)
+        q, k = rope(q, k)
+        return sdpa(q * scale, k / scale, v, is_causal=True)
+
+    def two_score_matrices(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        (near_q, near_k), far_q = rope(q, k), rope.rotate(q, torch.full_like(ids, 4))
+        scores = torch.where(ids[:, None] - ids < 4, near_q @ near_k.mT, far_q @ k.mT) * 32**-0.5
+        return scores.masked_fill(~_causal(tokens), -torch.inf).softmax(-1) @ v
+
+    zeta = ((torch.arange(16) / 16 + 0.4) / 1.4).repeat(2)
+    alibi, t5, shaw = tr.ALiBi(6), tr.T5Bias(6, bidirectional=False), tr.ShawRelative(32, 16)
+    for encoding, peer, attend in (
+        (alibi, "a dense bias", biased(lambda q: alibi(ids, ids)[None])),
+        (t5, "a dense bias", biased(lambda q: t5(ids, ids)[None])),
+        (shaw, "a dense bias", biased(lambda q: shaw(q * 32**-0.5, ids, ids))),
+        (tr.XPos(32), "scaled q and k", decayed),
+        (tr.Rectified(rope, 4), "two score matrices", two_score_matrices),
+    ):
+        block = tr.Attention(192, 6, encoding=encoding, causal=True)
+        yield type(encoding).__name__, partial(block, x), {peer: partial(by_hand, block, x, attend)}
+
+
+def _linear(tokens: int) -> Iterator[Case]:
+    x, rope = torch.randn(1, tokens, 192), tr.RotaryEmbedding(32)
+    block = tr.LinearAttention(192, 6, encoding=rope, causal=True)
+
+    def running_sums(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k = F.elu(q) + 1, F.elu(k) + 1
+        turned_q, turned_k = rope(q, k)
+        sums = (turned_k[..., None] * v[..., None, :]).cumsum(2)
+        return (turned_q[..., None, :] @ sums)[..., 0, :] / (q * k.cumsum(2)).sum(-1, keepdim=True)
+
+    yield "linear", partial(block, x), {"running sums": partial(by_hand, block, x, running_sums)}
+
+
+def _latent(tokens: int) -> Iterator[Case]:
+    sizes = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 8, "q_lora_rank": 192}
+    config = deepseek.DeepseekV3Config(**sizes, kv_lora_rank=128, attn_implementation="sdpa")
+    ours, theirs = tr.LatentAttention.from_config(config), deepseek.DeepseekV3Attention(config, 0)
+    ours.load_state_dict(theirs.state_dict())
+    x, ids, rotary = (
+        torch.randn(1, tokens, 512),
+        torch.arange(tokens)[None],
+        deepseek.DeepseekV3RotaryEmbedding(config),
+    )
+    yield "latent", partial(ours, x), {"transformers": lambda: theirs(x, rotary(x, ids), None)[0]}
+
+
+def _qwen3(tokens: int) -> Iterator[Case]:
+    """A small block, so that its products do not hide the rest."""
+    ours, theirs, rotary = qwen3_blocks("small", str(torch.get_default_device()), torch.float32)
+    x, mask = torch.randn(2, tokens, ours.dim), (torch.arange(tokens) >= torch.tensor([[0], [2]])).long()
+
+    def stock(x: Tensor, mask: Tensor | None = None) -> Tensor:
+        if mask is None:
+            return theirs(x, rotary(x, torch.arange(x.shape[1])[None]), None)[0]
+        visible = _causal(x.shape[1]) & mask.bool()[:, None, None]
+        return theirs(x, rotary(x, mask.cumsum(-1) - 1), visible)[0]
+
+    def own(x: Tensor, mask: Tensor | None = None) -> Tensor:
+        return ours(x, attention_mask=mask)
+
+    yield "Qwen3 block", partial(ours, x), {"transformers": partial(stock, x)}
+    cache, their_cache, rows = tr.KVCache(), transformers.DynamicCache(), rotary(x, torch.tensor([[tokens]]))
+    ours(x, cache=cache)
+    theirs(x, rotary(x, torch.arange(tokens)[None]), None, their_cache)
+    held, new = (their_cache.layers[0].keys, their_cache.layers[0].values), x[:, :1].clone()
+
+    def their_step() -> Tensor:
+        their_cache.layers[0].keys, their_cache.layers[0].values = held
+        return theirs(new, rows, None, their_cache)[0]
+
+    yield "Qwen3 block, decode", partial(our_step, ours, new, cache), {"transformers": their_step}
+    for name, dynamic, inputs in (
+        ("one length", False, (x,)),
+        ("any length", True, (x,)),
+        ("any length, padded", True, (x, mask)),
+    ):
+        torch.compiler.reset()
+        for tensor in inputs if dynamic else ():
+            torch._dynamo.mark_dynamic(tensor, 1)
+        compiled = [partial(torch.compile(function, fullgraph=True), *inputs) for function in (own, stock)]
+        yield f"Qwen3 block, compiled for {name}", compiled[0], {"transformers, compiled": compiled[1]}
