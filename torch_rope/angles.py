@@ -31,20 +31,19 @@ def geometric_frequencies(theta: float, pairs: int, span: float) -> Tensor:
     return torch.tensor([theta ** (-i / span) for i in range(pairs)], dtype=torch.float64, device=_CPU)
 
 
-def exact_cos_sin(positions: Tensor, frequencies: Tensor, factor: float, dtype: torch.dtype) -> "Rows":
-    """cos and sin of the sum over axes of position times frequency, rounded once to `dtype`.
+def exact_cos_sin(
+    positions: Tensor, frequencies: Tensor, factor: float, dtype: torch.dtype, by_axis: bool
+) -> "Rows":
+    """cos and sin of position times float64 frequency, rounded once to `dtype`.
 
-    `positions` is (axes or 1, ..., 1) and `frequencies` is float64, (axes, ..., pairs); the rest broadcasts.
+    They broadcast against each other. With `by_axis`, their first dimension is the axes, which are summed.
     """
     if frequencies.device != positions.device:
+        if not by_axis:
+            rank = 1 + max(positions.ndim, frequencies.ndim)
+            positions, frequencies = (x[(None,) * (rank - x.ndim)] for x in (positions, frequencies))
         return _cos_sin_in_fixed_point(positions, frequencies, factor, dtype)
-    angles = positions[0] * frequencies[0]
-    for axis in range(1, frequencies.shape[0]):
-        angles = angles + positions[axis % positions.shape[0]] * frequencies[axis]
-    return _rounded_cos_sin(angles, factor, dtype)
-
-
-def _rounded_cos_sin(angles: Tensor, factor: float, dtype: torch.dtype) -> "Rows":
+    angles = (positions * frequencies).sum(0) if by_axis else positions * frequencies
     eager = is_eager()
     # ONNX Runtime has long had a float64 sine, and only lately a cosine.
     cos = 1 - 2 * (angles / 2).sin().square() if not eager and is_exporting() else angles.cos()
@@ -119,14 +118,15 @@ class Spectrum:
 
     def cos_sin(self, positions: Tensor, dtype: torch.dtype) -> "Rows":
         """Rows for positions of shape (axes or 1, ...)."""
-        return exact_cos_sin(positions.unsqueeze(-1), self.frequencies(positions.device), self.factor, dtype)
+        frequencies = self.frequencies(positions.device)[(slice(None), *[None] * (positions.ndim - 1))]
+        return exact_cos_sin(positions.unsqueeze(-1), frequencies, self.factor, dtype, True)
 
     def cos_sin_at(self, positions: Tensor, dtype: torch.dtype) -> "Rows":
         """Rows for positions that are the same on every axis."""
-        if self.shape[0] > 1 or positions.is_mps or positions.ndim == 0:
+        if self.shape[0] > 1 or positions.ndim == 0:
             return self.cos_sin(positions[None], dtype)
-        return _rounded_cos_sin(
-            positions.unsqueeze(-1) * self.frequencies(positions.device), self.factor, dtype
+        return exact_cos_sin(
+            positions.unsqueeze(-1), self.frequencies(positions.device), self.factor, dtype, False
         )
 
     def look_up(self, positions: Tensor, dtype: torch.dtype) -> "Rows":
@@ -219,7 +219,13 @@ class Rows(NamedTuple):
 
     def rows(self, x: Tensor, seq: int) -> "Rows":
         """With four dimensions, on the device of `x` and in the dtype that it is computed in."""
-        return Rows(*(with_heads(row.to(x.device, compute_dtype(x.dtype))) for row in self))
+        device, dtype = x.device, compute_dtype(x.dtype)
+        return Rows(
+            *[
+                with_heads(row if row.dtype is dtype and row.device == device else row.to(device, dtype))
+                for row in self
+            ]
+        )
 
 
 def with_heads(row: Tensor) -> Tensor:
@@ -267,7 +273,7 @@ class Phases(NamedTuple):
             if is_eager() and (table := spectrum.table(offset, seq, x.device, dtype)) is not None:
                 return Rows(*table[offset : offset + seq].chunk(2, -1))
             return spectrum.cos_sin_at(torch.arange(offset, offset + seq, device=x.device), dtype)
-        positions = widen(positions.to(x.device))
+        positions = widen(positions if positions.device == x.device else positions.to(x.device))
         positions = positions if is_eager() and offset == 0 else positions + offset
         if positions.ndim == 3:
             return spectrum.cos_sin(positions.unsqueeze(2), dtype)

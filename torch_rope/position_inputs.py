@@ -1,6 +1,8 @@
 """The ways a caller says where tokens are (positions, offsets, masks, document bounds), checked."""
 
+from array import array
 from collections.abc import Sequence
+from itertools import chain, pairwise
 
 import torch
 from torch import Tensor
@@ -9,29 +11,35 @@ from torch_rope.checks import check_int, describe
 from torch_rope.tracing import is_eager, is_readable
 
 MAX_OFFSET = 2**62
-FEW_DOCUMENTS = 32  # so few that Python lists beat tensor operations
+_FEW_DOCUMENTS = 32  # so few that Python lists beat tensor operations
 Offset = int | Tensor | list[int] | tuple[int, ...]
 
 
-def check_mask(attention_mask: Tensor) -> None:
-    """Its values are checked unless that would mean a wait."""
+def check_mask(attention_mask: Tensor) -> bool:
+    """Whether it may hide a token. Its values are read unless that would mean a wait."""
     if not isinstance(attention_mask, Tensor) or attention_mask.ndim not in (1, 2):
         raise ValueError(
             f"attention_mask is {describe(attention_mask)}; expected (batch, seq), 1 for a real token"
         )
-    dtype = attention_mask.dtype
-    if dtype is torch.bool or not is_readable(attention_mask):
-        return
-    if dtype.is_floating_point or attention_mask.numel() == 0:
-        binary = attention_mask.bool().to(dtype=dtype).equal(attention_mask)
-    else:
-        low, high = attention_mask.aminmax()
-        binary = low.item() >= 0 and high.item() <= 1
-    if not binary:
+    if not is_readable(attention_mask) or attention_mask.numel() == 0:
+        return True
+    low, high = attention_mask.aminmax()
+    least = low.item()
+    if not (least >= 0 and high.item() <= 1) or (
+        attention_mask.is_floating_point() and attention_mask.frac().any()
+    ):
         raise ValueError(
             "attention_mask holds values other than 0 and 1; pass 1 for a real token and 0 for padding, "
             "not an additive mask, and mark packed documents with cu_seqlens"
         )
+    return not least
+
+
+def count_real(attention_mask: Tensor) -> Tensor:
+    """For a checked mask, the number of real tokens before each real token, and 0 at padding."""
+    binary = attention_mask.dtype is torch.int64 and is_readable(attention_mask)
+    real = attention_mask if binary else attention_mask.bool().long()
+    return real.cumsum(-1).sub_(real).mul_(real)
 
 
 def document_bounds(cu_seqlens: Tensor | Sequence[int], total: int | None) -> tuple[Tensor, int]:
@@ -40,7 +48,7 @@ def document_bounds(cu_seqlens: Tensor | Sequence[int], total: int | None) -> tu
     if bounds.ndim != 1 or bounds.shape[0] < 1 or bounds.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"cu_seqlens is {describe(bounds)}; expected (documents + 1,) of int32 or int64")
     if (total is None and is_eager()) or is_readable(bounds):
-        if bounds.shape[0] <= FEW_DOCUMENTS:
+        if bounds.shape[0] <= 10 * _FEW_DOCUMENTS:
             listed = bounds.tolist()
             rises = listed == sorted(listed)
         else:
@@ -58,23 +66,40 @@ def document_bounds(cu_seqlens: Tensor | Sequence[int], total: int | None) -> tu
     return bounds.long(), total
 
 
-def count_with_jumps(total: int, step: int, places: Tensor, jumps: Tensor) -> Tensor:
-    """`total` values that go up from 0 by `step`, and by a further jump at each of `places`, from 0 to `total`."""
-    steps = places.new_full((total + 1,), step)
-    steps[0] = 0
-    return steps.index_add_(0, places, jumps)[:total].cumsum(0)
-
-
 def document_ids(bounds: Tensor, total: int) -> Tensor:
     """The index of each token's document."""
+    if is_eager():
+        return torch.repeat_interleave(bounds.diff(), output_size=total)
     ends = bounds[1:]
-    return count_with_jumps(total, 0, ends, torch.ones_like(ends))
+    return _count_with_jumps(total, 0, ends, torch.ones_like(ends))
 
 
 def document_positions(bounds: Tensor, total: int) -> Tensor:
     """The index of each token within its document."""
+    if is_readable(bounds) and bounds.shape[0] <= _FEW_DOCUMENTS:
+        return join_ranges([(0, stop - start) for start, stop in pairwise(bounds.tolist())], bounds.device)
     ends = bounds[1:]
-    return count_with_jumps(total, 1, ends, bounds[:-1] - ends)
+    return _count_with_jumps(total, 1, ends, bounds[:-1] - ends)
+
+
+def join_ranges(ranges: list[tuple[int, int]], device: torch.device) -> Tensor:
+    """range(start, stop) for each, one after another."""
+    if len(ranges) <= 1:
+        return torch.arange(*ranges[0] if ranges else (0, 0), device=device)
+    if len(ranges) <= _FEW_DOCUMENTS:
+        distinct = {ends: torch.arange(*ends, device=device) for ends in set(ranges)}
+        return torch.cat([distinct[ends] for ends in ranges])
+    # Each range begins with a jump from the end of the one before.
+    ends = torch.frombuffer(array("q", chain([0], *ranges)), dtype=torch.int64).to(device)
+    jumps, sizes = ends.diff().view(-1, 2).unbind(1)
+    stops = sizes.cumsum(0)
+    return _count_with_jumps(int(stops[-1]), 1, stops - sizes, jumps)
+
+
+def _count_with_jumps(total: int, step: int, places: Tensor, jumps: Tensor) -> Tensor:
+    """`total` values that go up from 0 by `step`, and by a further jump at each of `places`, from 0 to `total`."""
+    steps = places.new_full((total + 1,), step).index_add_(0, places, jumps)
+    return steps[:total].cumsum(0).sub_(step)
 
 
 def check_positions(positions: Tensor, batch: int, seq: int, num_axes: int = 1) -> None:
@@ -106,10 +131,12 @@ def resolve_positions(
 ) -> Tensor:
     """The checked positions of a call, with the offset added, as int64 or float64 on `device`."""
     if positions is None:
+        if type(offset) is int and is_eager() and 0 <= offset <= MAX_OFFSET:
+            return torch.arange(offset, offset + seq, device=device)
         positions = torch.arange(seq, device=device)
     else:
         check_positions(positions, batch, seq, num_axes)
-        positions = widen(positions.to(device))
+        positions = widen(positions if positions.device == device else positions.to(device))
     if isinstance(offset, (list, tuple)):
         offset = torch.tensor(offset, device=device)
     if not isinstance(offset, Tensor):

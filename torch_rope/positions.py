@@ -1,21 +1,19 @@
 """Position builders. Positions are plain tensors: (seq,), (batch, seq) or (axes, batch or 1, seq)."""
 
-from array import array
 from collections.abc import Sequence
-from itertools import chain, pairwise
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from torch_rope.checks import check_int
 from torch_rope.position_inputs import (
-    FEW_DOCUMENTS,
     check_mask,
-    count_with_jumps,
+    count_real,
     document_bounds,
     document_positions,
+    join_ranges,
 )
-from torch_rope.tracing import is_readable
 
 __all__ = [
     "grid_positions",
@@ -35,11 +33,7 @@ def positions_from_mask(attention_mask: Tensor) -> Tensor:
     [[0, 0, 0, 1], [0, 1, 2, 0]]
     """
     check_mask(attention_mask)
-    exact = (
-        attention_mask.dtype is torch.int64 and attention_mask.is_cpu
-    )  # elsewhere, its values are unchecked
-    real = attention_mask if exact else attention_mask.bool().long()
-    return real.cumsum(-1).sub_(real).mul_(real)
+    return count_real(attention_mask)
 
 
 def packed_positions(cu_seqlens: Tensor | Sequence[int], total: int | None = None) -> Tensor:
@@ -51,10 +45,7 @@ def packed_positions(cu_seqlens: Tensor | Sequence[int], total: int | None = Non
     >>> packed_positions([0, 3, 5]).tolist()
     [0, 1, 2, 0, 1]
     """
-    bounds, total = document_bounds(cu_seqlens, total)
-    if is_readable(bounds) and bounds.shape[0] <= FEW_DOCUMENTS:
-        return _join_ranges([(0, stop - start) for start, stop in pairwise(bounds.tolist())], bounds.device)
-    return document_positions(bounds, total)
+    return document_positions(*document_bounds(cu_seqlens, total))
 
 
 def grid_positions(
@@ -165,7 +156,7 @@ def _shard(
     if not zigzag:
         size = _piece_size("row", total, world_size, world_size)
         if within_document:
-            return packed_positions(bounds, total)[rank * size : (rank + 1) * size].clone()
+            return document_positions(bounds, total)[rank * size : (rank + 1) * size].clone()
         return torch.arange(rank * size, (rank + 1) * size, device=bounds.device)
     pieces = 2 * world_size
     ranges: list[tuple[int, int]] = []
@@ -174,7 +165,7 @@ def _shard(
         first, last = (0, stop - start) if within_document else (start, stop)
         first, last = first + rank * size, last - rank * size
         ranges += (first, first + size), (last - size, last)
-    return _join_ranges(ranges, bounds.device)
+    return join_ranges(ranges, bounds.device)
 
 
 def _piece_size(name: str, tokens: int, pieces: int, world_size: int) -> int:
@@ -184,17 +175,3 @@ def _piece_size(name: str, tokens: int, pieces: int, world_size: int) -> int:
             f"equal pieces for world_size={world_size}; pad it to a multiple of {pieces}"
         )
     return tokens // pieces
-
-
-def _join_ranges(ranges: list[tuple[int, int]], device: torch.device) -> Tensor:
-    """range(start, stop) for each, one after another."""
-    if len(ranges) <= 1:
-        return torch.arange(*ranges[0] if ranges else (0, 0), device=device)
-    if len(ranges) <= FEW_DOCUMENTS:
-        distinct = {ends: torch.arange(*ends, device=device) for ends in set(ranges)}
-        return torch.cat([distinct[ends] for ends in ranges])
-    # Each range begins with a jump from the end of the one before.
-    ends = torch.frombuffer(array("q", chain([0], *ranges)), dtype=torch.int64).to(device)
-    jumps, sizes = ends.diff().view(-1, 2).unbind(1)
-    stops = sizes.cumsum(0)
-    return count_with_jumps(int(stops[-1]), 1, stops - sizes, jumps)

@@ -100,14 +100,11 @@ def _rotary(tokens: int) -> Iterator[Case]:
     )
     yield "fractional positions", partial(rope, q, k, ids / 3), {"transformers": partial(stock, ids / 3)}
 
-    def on_torch(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        with tr.use_backend("torch"):
-            return rope(q, k, ids)
-
-    for dtype in (torch.float32, torch.bfloat16):
-        cast = q.to(dtype), k.to(dtype)
-        name = f"torch backend, {str(dtype).removeprefix('torch.')}"
-        yield name, partial(on_torch, *cast), {"transformers": partial(stock, ids, *cast)}
+    with tr.use_backend("torch"):
+        for dtype in (torch.float32, torch.bfloat16):
+            cast = q.to(dtype), k.to(dtype)
+            name = f"torch backend, {str(dtype).removeprefix('torch.')}"
+            yield name, partial(rope, *cast, ids), {"transformers": partial(stock, ids, *cast)}
 
     def by_angles(angles: Tensor) -> tuple[Tensor, Tensor]:
         angles = torch.cat((angles, angles), -1)

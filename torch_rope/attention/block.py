@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from torch_rope.attention.cache import KVCache
@@ -65,7 +66,7 @@ class SelfAttention(nn.Module):
         with cache.used_by(self) if cache is not None and is_eager() else nullcontext():
             encoded = encoding.encode_input(tokens.x, tokens.positions, tokens.offset)
             out: Tensor = self.o_proj(self._attend(encoded, tokens, encoding).transpose(1, 2).flatten(2))
-        return out if cu_seqlens is None else out.view(x.shape)
+        return out if tokens.x is x else out.view(x.shape)
 
     def _attend(self, x: Tensor, tokens: Tokens, encoding: PositionEncoding) -> Tensor:
         """Each head's output, (batch, heads, seq, width)."""
@@ -132,9 +133,9 @@ class Attention(SelfAttention):
         return attention_from_config(source, layer=layer)
 
     def _attend(self, x: Tensor, tokens: Tokens, encoding: PositionEncoding) -> Tensor:
-        q, k, v = (
+        q, k, v = [
             split_heads(project(x), self.head_dim) for project in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        ]
         slot = None if tokens.cache is None else tokens.cache.key_slot(k.shape[2])
         q, k = encoding.encode_qk(q, k, tokens.positions, tokens.offset, self.q_norm, self.k_norm, slot)
         (k, v), seen, positions = tokens.with_cache([k, v], q, encoding, self.causal, self.sliding_window)
@@ -158,5 +159,4 @@ def head_width(dim: int, num_heads: int, head_dim: int | None) -> int:
 
 def split_heads(x: Tensor, width: int) -> Tensor:
     """(batch, seq, heads * width) as (batch, heads, seq, width)."""
-    heads: Tensor = x.unflatten(-1, (-1, width))
-    return heads.transpose(1, 2)
+    return torch.unflatten(x, -1, (-1, width)).transpose(1, 2)

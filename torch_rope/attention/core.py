@@ -10,8 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 from torch_rope.attention.rectified import attend_rectified
 from torch_rope.attention.sdpa import sdpa
-from torch_rope.attention.visibility import Visibility
-from torch_rope.encodings import PositionEncoding, Rectified
+from torch_rope.attention.sliding import attend_sliding, slides
+from torch_rope.attention.visibility import Visibility, of_queries
+from torch_rope.encodings import PositionEncoding, Rectified, XPos
+from torch_rope.encodings.biases import HeadBias
 from torch_rope.tracing import can_wait_for, is_distributed, is_eager, is_known, may_call_operators
 
 _BLOCK = {"cpu": 256}  # queries at a time; a GPU prefers fewer, larger launches
@@ -51,7 +53,7 @@ def attend(
     else:
         out = _attend_any(q, k, v, seen, scorer, scale, dropout)
     # Zero at padding, so that both ways agree there too.
-    return out * real.narrow(1, real.shape[1] - queries, queries)[:, None, :, None]
+    return out * of_queries(real, real.shape[1] - queries, queries).view(-1, 1, queries, 1)
 
 
 def _padding_last(real: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,13 +91,9 @@ def _attend_any(
 
             parameters = [] if scorer is None else list(scorer.parameters())
             return attend_opaquely(q, k, v, seen, scale, scorer, dropout, parameters, None)
-    if seen.documents is None or not can_wait_for(seen.documents):
+    if seen.documents is None or not can_wait_for(seen.documents) or k.shape[2] <= _block_size(q):
         return _attend_span(q, k, v, seen, scorer, scale, dropout)
     spans = _group_documents(seen.documents[0], _block_size(q) // 2)
-    if len(spans) == 1:
-        return _attend_span(
-            q, k, v, seen if spans[0][2] else seen._replace(documents=None), scorer, scale, dropout
-        )
     sizes = [stop - start for start, stop, _ in spans]
     outs = []
     for (start, stop, several), *qkv in zip(
@@ -130,14 +128,11 @@ def _attend_span(
     queries, keys, splittable = q.shape[2], k.shape[2], can_wait_for(q)
     if splittable and seen.window is not None and seen.window >= keys:
         seen = seen._replace(window=None)
-    unrestricted = scorer is None and seen.window is None and seen.documents is None
-    if unrestricted and seen.causal and seen.real is None and queries == keys:
-        return sdpa(q, k, v, None, scale, dropout, causal=True)
-    attend_block = partial(_attend_block, scorer=scorer, scale=scale, dropout=dropout)
     block = _block_size(q)
-    if not splittable or queries <= block or (unrestricted and not seen.causal):
-        return attend_block(q, k, v, seen, keys - queries)
+    if not splittable or queries <= block or _needs_no_blocks(seen, scorer, queries == keys):
+        return _attend_block(q, k, v, seen, keys - queries, scorer, scale, dropout)
 
+    attend_block: Callable[..., Tensor] = _attend_block
     reach = seen.reach()
     key_slice, value_slice = (_slicer(x, block, reach is not None) for x in (k, v))
     reach = keys if reach is None else reach
@@ -155,9 +150,21 @@ def _attend_span(
                 value_slice(start, stop),
                 seen.narrow(start, stop),
                 first - start,
+                scorer,
+                scale,
+                dropout,
             )
         )
     return _join(outs)
+
+
+def _needs_no_blocks(seen: Visibility, scorer: PositionEncoding | None, square: bool) -> bool:
+    """Whether SDPA can take the whole span with no mask but a row."""
+    if square and seen.is_just_causal():
+        return scorer is None or (
+            isinstance(scorer, XPos) and seen.positions is not None and scorer.can_span(seen.positions)
+        )
+    return scorer is None and not seen.causal and seen.window is None and seen.documents is None
 
 
 def _attend_block(
@@ -166,24 +173,28 @@ def _attend_block(
     v: Tensor,
     seen: Visibility,
     first: int,
-    *,
     scorer: PositionEncoding | None,
     scale: float,
     dropout: float,
 ) -> Tensor:
     if isinstance(scorer, Rectified):
         return attend_rectified(q, k, v, seen, first, scorer, scale, dropout)
-    mask = seen.mask(first, q.shape[2], k.shape[2], q.device)
-    if scorer is None:
-        return sdpa(q, k, v, mask, scale, dropout)
-    assert seen.positions is not None
-    q, k, bias = scorer.encode_scores(q, k, seen.query_positions(first, q.shape[2]), seen.positions, scale)
+    queries, keys, bias = q.shape[2], k.shape[2], None
+    if scorer is not None:
+        assert seen.positions is not None
+        if isinstance(scorer, HeadBias) and slides(q, seen):
+            return attend_sliding(q, k, v, seen, first, scorer, scale, dropout)
+        q, k, bias = scorer.encode_scores(q, k, seen.query_positions(first, queries), seen.positions, scale)
+    causal = False
+    if bias is None and seen.is_just_causal() and queries == keys:
+        causal = True
+    mask = None if causal else seen.mask(first, queries, keys, q.device)
     if bias is not None:
         mask = bias if mask is None else bias.where(mask, -torch.inf)
-    if q.dtype is v.dtype:
-        return sdpa(q, k, v, mask, scale, dropout)
+    if scorer is None or q.dtype is v.dtype:
+        return sdpa(q, k, v, mask, scale, dropout, causal)
     with torch.autocast(q.device.type, enabled=False):  # the encoding needs the wider dtype
-        return sdpa(q, k, v.to(q.dtype), mask, scale, dropout).to(v.dtype)
+        return sdpa(q, k, v.to(q.dtype), mask, scale, dropout, causal).to(v.dtype)
 
 
 def _block_size(q: Tensor) -> int:

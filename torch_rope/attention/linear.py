@@ -1,6 +1,7 @@
 """Linear attention with rotary positions (Su et al. 2021, section 3.3)."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -50,13 +51,29 @@ class LinearAttention(SelfAttention):
         q, k, v = (
             split_heads(project(x), self.head_dim) for project in (self.q_proj, self.k_proj, self.v_proj)
         )
-        dtype, wide, seq, cache = v.dtype, compute_dtype(v.dtype), x.shape[1], tokens.cache
-        with torch.autocast(x.device.type, enabled=False):  # sums over a long sequence outgrow half precision
-            q, k, v = (side.contiguous().to(wide) for side in (q, k, v))
-            q, k = F.elu(q) + 1, F.elu(k) + 1
-            if tokens.real is not None:
-                k = k * tokens.real[:, None, tokens.real.shape[1] - seq :, None]
-            turned_q, turned_k = encoding.encode_qk(q, k, tokens.positions, tokens.offset)
+        # Sums over a long sequence outgrow half precision.
+        casting = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+        with torch.autocast(x.device.type, enabled=False) if casting else nullcontext():
+            wide = compute_dtype(v.dtype)
+            if v.dtype is wide:
+                return self._weighted_mean(q, k, v, tokens, encoding)
+            return self._weighted_mean(q.to(wide), k.to(wide), v.to(wide), tokens, encoding).to(v.dtype)
+
+    def _weighted_mean(
+        self, q: Tensor, k: Tensor, v: Tensor, tokens: Tokens, encoding: PositionEncoding
+    ) -> Tensor:
+        seq, cache = q.shape[2], tokens.cache
+        short = is_eager() and seq <= _CHUNK and cache is None and tokens.documents is None
+        if not short:
+            q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+        q, k = F.elu(q) + 1, F.elu(k) + 1
+        if tokens.real is not None:
+            k = k * tokens.real[:, None, tokens.real.shape[1] - seq :, None]
+        turned_q, turned_k = encoding.encode_qk(q, k, tokens.positions, tokens.offset)
+        if short and self.causal:
+            numerator = (turned_q @ turned_k.mT).tril_() @ v
+            denominator = (q * k.cumsum(2)).sum(-1, keepdim=True)
+        else:
             # The sums of k v^T and of k over the cached tokens, side by side.
             state = k.new_zeros(*k.shape[:2], self.head_dim, self.head_dim + 1)
             if cache is not None:
@@ -70,7 +87,7 @@ class LinearAttention(SelfAttention):
             if cache is not None:
                 cache.replace([torch.cat((outer_sum, key_sum), -1)], seq)
                 cache.real = tokens.real
-            return (numerator / denominator.where(denominator > 0, 1.0)).to(dtype)
+        return numerator / F.threshold(denominator, 0.0, 1.0)  # it is 0 where all is padding
 
 
 def _weigh_all(q: Tensor, k: Tensor, v: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,12 +13,13 @@ from torch_rope.position_inputs import (
     by_axis,
     check_mask,
     check_positions,
+    count_real,
     document_bounds,
     document_ids,
     document_positions,
     resolve_positions,
 )
-from torch_rope.tracing import is_eager, is_readable
+from torch_rope.tracing import is_eager
 
 
 @dataclass
@@ -35,33 +36,40 @@ class Tokens:
     def with_cache(
         self, new: list[Tensor], q: Tensor, encoding: PositionEncoding, causal: bool, window: int | None
     ) -> tuple[list[Tensor], Visibility, Tensor | None]:
-        """`new` after the cached tokens, what may be seen of them, and their (axes, batch, keys) positions."""
+        """`new` after the cached tokens, what may be seen of them, and their positions."""
         batch, seq, _ = self.x.shape
         positions = None
         if encoding.acts_on_scores or encoding.reads_length:
             positions = resolve_positions(
                 self.positions, self.offset, batch, seq, q.device, encoding.num_axes
             )
-            positions = by_axis(positions)
         real = self.real
         if self.cache is not None:
             if positions is not None:
-                by_row = positions.transpose(0, 1).expand(batch, encoding.num_axes, seq)
-                new = [*new, self.cache.promote_last(by_row[..., None])]
+                by_row = (
+                    positions.transpose(0, 1).unsqueeze(-1)
+                    if positions.ndim == 3
+                    else positions.view(*positions.shape[:-1], 1, seq, 1)
+                )
+                new = [*new, self.cache.promote_last(by_row.expand(batch, encoding.num_axes, seq, 1))]
             recorded = torch.is_grad_enabled() and any(
                 x.requires_grad for x in (q, *new, *encoding.parameters())
             )
             new = self.cache.append(new, Visibility(causal, window, real).reach(trailing=True), recorded)
             self.cache.real = real
             if positions is not None:
-                positions = new.pop()[..., 0].transpose(0, 1)
+                held = new.pop()
+                positions = (
+                    held.view(batch, held.shape[2])
+                    if encoding.num_axes == 1
+                    else held[..., 0].transpose(0, 1)
+                )
             if real is not None:
                 real = real.narrow(1, real.shape[1] - new[0].shape[2], new[0].shape[2])
-        return (
-            new,
-            Visibility(causal, window, real, self.documents, None if positions is None else positions[0]),
-            positions,
-        )
+        if positions is None:
+            return new, Visibility(causal, window, real, self.documents), None
+        first_axis = positions if positions.ndim == 2 else positions[0 if positions.ndim == 3 else None]
+        return new, Visibility(causal, window, real, self.documents, first_axis), positions
 
 
 def locate(
@@ -90,14 +98,14 @@ def locate(
     real = _real(attention_mask, cache, batch, cached, seq, x.device)
     if cu_seqlens is None:
         if positions is None and real is not None:
-            new = real.narrow(1, cached, seq)
-            positions = (new.cumsum(-1) + real.narrow(1, 0, cached).sum(-1, keepdim=True) - 1) * new
+            counted = count_real(real if attention_mask is None else attention_mask)
+            positions = (counted if cache is None else counted.narrow(1, cached, seq)).to(x.device)
         return Tokens(x, positions, cached if positions is None else 0, real, None, cache)
 
     bounds, total = document_bounds(cu_seqlens, batch * seq)
     if is_eager() and bounds.shape[0] == 2 and batch == 1:  # one document is a row like any other
         return locate(x, dim, positions, attention_mask, None, None, num_axes)
-    bounds = bounds.to(x.device)
+    bounds = bounds if bounds.device == x.device else bounds.to(x.device)
     documents = document_ids(bounds, total)
     real = None if real is None else real.reshape(1, total)
     if positions is not None:
@@ -108,7 +116,7 @@ def locate(
     else:
         before = torch.nn.functional.pad(real[0].cumsum(0), (1, 0))
         positions = (before[:-1] - before[bounds][documents]) * real
-    return Tokens(x.reshape(1, total, dim), positions, 0, real, documents[None], None)
+    return Tokens(x if batch == 1 else x.reshape(1, total, dim), positions, 0, real, documents[None], None)
 
 
 def _real(
@@ -123,21 +131,18 @@ def _real(
         if cache is None or cache.real is None:
             return None
         return torch.nn.functional.pad(cache.real, (0, seq), value=True)  # earlier padding stays hidden
-    check_mask(attention_mask)
-    real = attention_mask.bool()
-    if real.shape != (batch, cached + seq):
+    hides_some = check_mask(attention_mask)
+    if attention_mask.shape != (batch, cached + seq):
         raise ValueError(
-            f"attention_mask has shape {tuple(real.shape)}; "
+            f"attention_mask has shape {tuple(attention_mask.shape)}; "
             f"expected (batch, cached + seq) = ({batch}, {cached} + {seq})"
         )
-    if is_readable(real) and real.all():
-        return None
-    return real.to(device, copy=cache is not None)
+    return attention_mask.to(device, torch.bool, copy=cache is not None) if hides_some else None
 
 
 def sequence_lengths(positions: Tensor, seen: Visibility) -> Tensor:
     """The largest real position + 1 of each row, (batch, 1), or of each token's document, (1, keys)."""
-    ends = positions.amax(0) + 1
+    ends = by_axis(positions).amax(0) + 1
     if seen.real is not None:
         ends = ends.where(seen.real, 1)
     if seen.documents is None:

@@ -1,11 +1,14 @@
 """Which keys a query may see."""
 
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_rope.tracing import can_wait_for
+from torch_rope.tracing import can_wait_for, is_eager
+
+_MAX_KEPT_MASK = 2**19
 
 
 class Visibility(NamedTuple):
@@ -24,6 +27,9 @@ class Visibility(NamedTuple):
         real, documents, positions = (None if fact is None else fact[:, start:stop] for fact in self[2:])
         return Visibility(self.causal, self.window, real, documents, positions)
 
+    def is_just_causal(self) -> bool:
+        return self.causal and self.window is None and self.real is None and self.documents is None
+
     def mask(self, first: int, queries: int, keys: int, device: torch.device) -> Tensor | None:
         """(batch or 1, 1, queries or 1, keys) for the queries from key `first` on; None if all is visible."""
         ordered = self.causal and queries != 1
@@ -32,22 +38,20 @@ class Visibility(NamedTuple):
             return (
                 None if self.real is None else (self.real | ~self.real.any(-1, keepdim=True))[:, None, None]
             )
-        slot = torch.arange(keys, device=device)[None]
-
-        def pairs(fact: Tensor) -> tuple[Tensor, Tensor]:
-            return fact.narrow(1, first, queries)[:, None, :, None], fact[:, None, None]
-
-        query, key = pairs(slot)
-        rules = [key <= query] if ordered else []
-        if self.window is not None:
-            query_rank, key_rank = pairs(slot if self.real is None else self.real.cumsum(-1))
-            rules.append(key_rank > query_rank - self.window)
-            if not self.causal:
-                rules.append(key_rank < query_rank + self.window)
+        rules = []
+        slot_window = self.window if self.real is None else None
+        if ordered or slot_window is not None:
+            keep = is_eager() and device.type == "cpu" and queries * keys <= _MAX_KEPT_MASK
+            rules.append(
+                (_kept_band if keep else band)(first, queries, keys, self.causal, slot_window, device)
+            )
+        if self.window is not None and self.real is not None:
+            rules.append(_within(self.window, *_pairs(self.real.cumsum(-1), first, queries), self.causal))
         if self.documents is not None:
-            rules.append(torch.eq(*pairs(self.documents)))
-        if self.real is not None:
-            rules.append(self.real[:, None, None] | (key == query))
+            rules.append(torch.eq(*_pairs(self.documents, first, queries)))
+        if self.real is not None:  # padding sees padding, since an empty softmax is NaN
+            query, key = _pairs(self.real, first, queries)
+            rules.append(key | ~query)
         visible = rules[0]
         for rule in rules[1:]:
             visible = visible & rule
@@ -56,10 +60,10 @@ class Visibility(NamedTuple):
     def query_positions(self, first: int, queries: int) -> Tensor:
         """Padding borrows a real query's position, so that it cannot stretch their range."""
         assert self.positions is not None
-        positions = self.positions.narrow(1, first, queries)
+        positions = of_queries(self.positions, first, queries)
         if self.real is None:
             return positions
-        real = self.real.narrow(1, first, queries)
+        real = of_queries(self.real, first, queries)
         return positions.where(real, positions.where(real, positions.min()).amax(-1, keepdim=True))
 
     def reach(self, trailing: bool = False) -> int | None:
@@ -75,3 +79,37 @@ class Visibility(NamedTuple):
         remaining = rank[:, -1:] - rank
         inside = ~self.real & (rank > 0) & (remaining < self.window - 1 if trailing else remaining > 0)
         return self.window - 1 + int(inside.sum(-1).max())
+
+
+def of_queries(fact: Tensor, first: int, queries: int) -> Tensor:
+    """The queries' part of a fact about each key."""
+    return fact if queries == fact.shape[1] else fact.narrow(1, first, queries)
+
+
+def _pairs(fact: Tensor, first: int, queries: int) -> tuple[Tensor, Tensor]:
+    """A fact about the queries and about the keys, shaped to meet in a mask."""
+    rows, keys = fact.shape
+    return of_queries(fact, first, queries).view(rows, 1, queries, 1), fact.view(rows, 1, 1, keys)
+
+
+def _within(window: int, query: Tensor, key: Tensor, causal: bool) -> Tensor:
+    recent = key > query - window
+    return recent if causal else recent & (key < query + window)
+
+
+def band(
+    first: int, queries: int, keys: int, causal: bool, window: int | None, device: torch.device
+) -> Tensor:
+    """What order and distance alone allow."""
+    query, key = _pairs(torch.arange(keys, device=device)[None], first, queries)
+    if window is None:
+        return key <= query
+    near = _within(window, query, key, causal)
+    return near & (key <= query) if causal else near
+
+
+@lru_cache(maxsize=16)
+def _kept_band(*settings: Any) -> Tensor:
+    """Every layer asks for the same ones, and so does every block of a sliding window."""
+    with torch.inference_mode(False):
+        return band(*settings)

@@ -27,7 +27,7 @@ def distances(q_positions: Tensor, k_positions: Tensor, *, whole: bool = False) 
     return (keys if keys.ndim == 1 else keys.unsqueeze(-2)) - widen(q_positions).unsqueeze(-1)
 
 
-class _HeadBias(PositionEncoding):
+class HeadBias(PositionEncoding):
     """A bias that depends on the head and the distance alone."""
 
     acts_on_scores = True
@@ -53,7 +53,7 @@ class _HeadBias(PositionEncoding):
         return q, k, bias
 
 
-class ALiBi(_HeadBias):
+class ALiBi(HeadBias):
     """Each head subtracts its slope times the distance (Press et al. 2022). `scale` multiplies the slopes.
 
     >>> ALiBi(8)(torch.tensor([2]), torch.arange(3))[:2]
@@ -98,7 +98,7 @@ def _descents(
     return torch.exp2(steps * (-max_bias / regular)) * -scale
 
 
-class T5Bias(_HeadBias):
+class T5Bias(HeadBias):
     """A learned bias per head for each bucket of distances (Raffel et al. 2020).
 
     Near distances have a bucket each, and the rest share buckets that widen up to `max_distance`.
@@ -132,10 +132,10 @@ class T5Bias(_HeadBias):
     ) -> Tensor:
         """The bias, (..., heads, queries, keys), for positions of shape (..., queries) and (..., keys)."""
         reach = self.max_distance
-        index = distances(q_positions, k_positions, whole=True).clamp(-reach, reach) + reach
+        index = distances(q_positions, k_positions, whole=True).clamp(-reach, reach).add_(reach)
         buckets = constant(_buckets, self.num_buckets, reach, self.bidirectional, index.device)
         by_distance = self.weight.index_select(0, buckets).T.unsqueeze(1)
-        return _look_up(by_distance if dtype is None else by_distance.to(dtype), index)
+        return _look_up(by_distance if dtype in (None, by_distance.dtype) else by_distance.to(dtype), index)
 
 
 def _buckets(num_buckets: int, max_distance: int, bidirectional: bool, device: torch.device) -> Tensor:

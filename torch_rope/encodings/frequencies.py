@@ -102,7 +102,7 @@ class Frequencies:
             )
         else:
             learned = learned.full_tensor() if is_distributed(learned) else learned  # type: ignore[attr-defined]
-            values = learned.to(float64_device(device)).double()
+            values = (learned.cpu() if learned.is_mps else learned).to(float64_device(device), torch.float64)
         if self._scaling is None:
             return values
         if length is None or self._rule is None:
@@ -157,17 +157,22 @@ class Frequencies:
     ) -> Rows:
         """cos and sin as (batch, seq, pairs), or (batch, heads, seq, pairs), for (axes, batch, seq) positions."""
         factor = 1.0 if unit else self.factor
-        if self.spectrum is not None and learned is None and self._rule is None:
-            return exact_cos_sin(
-                positions[..., None], self.spectrum.frequencies(positions.device), factor, dtype
-            )
+        spectrum = self.unit if unit else self.spectrum
+        if spectrum is not None and learned is None and self._rule is None:
+            return spectrum.cos_sin(positions, dtype)
         if isinstance(length, Tensor):
             length = length.reshape(*length.shape, *[1] * (5 - length.ndim))
         values = self.scaled(positions.device, length, learned)
-        values = values[(None,) * (5 - values.ndim)]  # (batch, seq, axes, heads, pairs)
+        axes, batch, seq = positions.shape
+        if self.num_axes == 1 and not self._per_head:
+            values = values if values.ndim == 1 else values.flatten(-3 if values.ndim == 5 else 0)
+            return exact_cos_sin(positions.view(batch, seq, 1), values, factor, dtype, False)
+        values = values.view(*[1] * (5 - values.ndim), *values.shape)  # (batch, seq, axes, heads, pairs)
         if self._axis_of_pair is not None:
             values = values * self._axis_of_pair.frequencies(positions.device)[:, None]
-        cos, sin = exact_cos_sin(positions[:, :, None, :, None], values.permute(2, 0, 3, 1, 4), factor, dtype)
+        cos, sin = exact_cos_sin(
+            positions.view(axes, batch, 1, seq, 1), values.permute(2, 0, 3, 1, 4), factor, dtype, True
+        )
         return Rows(cos, sin) if self._per_head else Rows(cos[:, 0], sin[:, 0])
 
     def check_stored(self, key: str, stored: Tensor, errors: list[str]) -> None:

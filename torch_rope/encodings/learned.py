@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from einops import rearrange
@@ -33,29 +34,29 @@ class _LearnedTable(AbsoluteEncoding):
 
     def forward(self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
         """Add the rows of `positions + offset` to `x`, which is (batch, seq, dim) or (seq, dim)."""
-        weight = self._parameters.get("weight")
-        # Where torch's own checks are enough, ours would take longer than a small sum does.
-        if (
-            is_eager()
-            and type(positions) is Tensor
-            and type(x) is Tensor
-            and type(weight) is nn.Parameter
-            and type(offset) is int
-            and offset == self.index_offset == 0
-            and positions.is_cpu
-            and positions.dtype is torch.int64
-            and x.dtype is weight.dtype
-        ):
-            try:
-                rows = torch.embedding(weight, positions)
-            except IndexError:
-                return super().forward(x, positions)
-            shape, rank = x.shape, x.ndim
-            if 2 <= rank <= 3 and rows.shape == shape:
-                return rows.add_(x)
-            if rank == 3 and rows.shape in (shape[1:], (1, *shape[1:])):
-                return x + rows
+        weight: Any = self._parameters.get("weight")
+        # In the usual cases, the full checks would take longer than a small sum does.
+        usual = is_eager() and type(x) is Tensor and type(weight) is nn.Parameter and type(offset) is int
+        if usual and offset == self.index_offset == 0 and x.dtype is weight.dtype and x.ndim == 3:
+            shape = x.shape
+            if positions is None:
+                if (shape[1], shape[2]) == weight.shape:
+                    return x + weight
+            elif type(positions) is Tensor and positions.is_cpu and positions.dtype is torch.int64:
+                try:
+                    rows = torch.embedding(weight, positions)
+                except IndexError:
+                    return super().forward(x, positions)
+                if rows.shape == shape:
+                    return rows.add_(x)
+                if rows.shape in (shape[1:], (1, *shape[1:])):
+                    return x + rows
+        if positions is None:
+            self._check_whole(x)
         return super().forward(x, positions, offset=offset)
+
+    def _check_whole(self, x: Tensor) -> None:
+        """Raise if `x` cannot do without positions."""
 
     def rows(self, positions: Tensor) -> Tensor:
         """The row of each position, (..., dim)."""
@@ -150,14 +151,13 @@ class LearnedGridEmbedding(_LearnedTable):
         self.weight, self.grid = nn.Parameter(torch.cat((prefix, table)), self.weight.requires_grad), grid
         return self
 
-    def forward(self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
+    def _check_whole(self, x: Tensor) -> None:
         # A smaller image would fit the table, and get the rows of the wrong patches.
-        if positions is None and x.ndim > 1 and x.shape[-2] != self.max_positions:
+        if x.ndim > 1 and x.shape[-2] != self.max_positions:
             raise ValueError(
                 f"x has {x.shape[-2]} tokens, but grid={self.grid} with prefix_tokens={self.prefix_tokens} has "
                 f"{self.max_positions}; call resize() for another grid, or pass positions for a part of this one"
             )
-        return super().forward(x, positions, offset=offset)
 
     def extra_repr(self) -> str:
         return f"grid={self.grid}, {super().extra_repr()}"

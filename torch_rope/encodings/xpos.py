@@ -1,5 +1,7 @@
 """xPos (Sun et al. 2023): rotary, with each pair's share of the score decaying over distance."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from torch_rope.angles import compute_dtype
 from torch_rope.checks import check_number
 from torch_rope.encodings.rotary import RotaryEmbedding
 from torch_rope.encodings.wrapped import WrappedRotary
+from torch_rope.tables import constant
 from torch_rope.tracing import is_transformed
 
 _MAX_EXPONENT = 36.0  # the product of two such factors still fits in float32
@@ -33,24 +36,52 @@ class XPos(WrappedRotary):
         super().__init__(RotaryEmbedding(head_dim, theta, interleaved=interleaved))
         self.scale_base, self.gamma = check_number("scale_base", scale_base), check_number("gamma", gamma)
 
+    def can_span(self, positions: Tensor) -> bool:
+        """Whether queries at these positions can be one block. It waits for their device."""
+        low, high = positions.aminmax()
+        return high.item() - low.item() <= self._widest_span()
+
+    def _widest_span(self) -> float:
+        return 2 * _MAX_EXPONENT * self.scale_base / math.log(1 + 1 / self.gamma)
+
     def encode_scores(
         self, q: Tensor, k: Tensor, q_positions: Tensor, k_positions: Tensor, scale: float
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        wide, pairs = compute_dtype(q.dtype), self.head_dim // 2
-        zeta = (torch.arange(pairs, device=q.device, dtype=wide) / pairs + self.gamma) / (1 + self.gamma)
-        rates = zeta.log() / self.scale_base
-        rates = rates.repeat_interleave(2) if self.rope.interleaved else rates.repeat(2)
-        middle = (q_positions.amin(-1, keepdim=True) + q_positions.amax(-1, keepdim=True)) // 2
-        q_exponents = (q_positions - middle).to(wide)[:, None, :, None] * rates
-        k_exponents = (middle - k_positions).to(wide)[:, None, :, None] * rates
+        wide, narrow = compute_dtype(q.dtype), q.dtype is torch.bfloat16  # float16 lacks the range
+        rates = constant(
+            _rates, self.head_dim, self.gamma, self.scale_base, self.rope.interleaved, wide, q.device
+        )
+        low, high = q_positions.amin(-1, keepdim=True), q_positions.amax(-1, keepdim=True)
+        span = high - low
         if not is_transformed():  # vmap has no assertions; there, an overflow shows as NaN
             torch._assert_async(
-                (q_exponents[..., 0].abs() <= _MAX_EXPONENT).all(),
+                span.max() <= self._widest_span(),
                 "XPos: the positions of neighbouring queries are too far apart for float32; raise scale_base",
             )
-        dtype = wide if q.dtype is torch.float16 else q.dtype  # float16 lacks the range
-        return (
-            (q * q_exponents.exp()).to(dtype),
-            (k * k_exponents.clamp(max=_MAX_EXPONENT).exp()).to(dtype),
-            None,
-        )
+        middle = low + span // 2
+
+        def exponents(distance: Tensor) -> Tensor:
+            return distance.to(dtype=wide).view(distance.shape[0], 1, distance.shape[1], 1) * rates
+
+        q_scale = exponents(q_positions - middle).exp()
+        if k_positions is q_positions:
+            q, k = q * q_scale, k / q_scale
+        else:
+            q, k = q * q_scale, k * exponents(middle - k_positions).clamp(max=_MAX_EXPONENT).exp()
+        return (q.bfloat16(), k.bfloat16(), None) if narrow else (q, k, None)
+
+
+def _rates(
+    head_dim: int,
+    gamma: float,
+    scale_base: float,
+    interleaved: bool,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Tensor:
+    """Each channel's change of exponent per position."""
+    pairs = head_dim // 2
+    rates = (
+        (torch.arange(pairs, device=device, dtype=dtype) / pairs + gamma) / (1 + gamma)
+    ).log() / scale_base
+    return rates.repeat_interleave(2) if interleaved else rates.repeat(2)

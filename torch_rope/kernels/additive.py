@@ -37,6 +37,13 @@ class AddWaves(Shortcut):
         return new_replay(tensors, rotation, out, out, launch) if out.stride(-1) == 1 else None
 
     def _record(self, q: Tensor, k: Tensor | None, phases: Phases, replay: Replay) -> Pair:
+        spectrum, positions, start = phases
+        if (
+            positions is None and q.itemsize >= 4
+        ):  # torch's sum is as fast, and its backward pass needs no Python
+            seq = q.shape[-2]
+            if (table := spectrum.table(start, seq, q.device, q.dtype)) is not None:
+                return q + table[start : start + seq], None
         return _Add.apply(q, phases, replay), None
 
     def _traced(self, *call: Any) -> None:

@@ -77,10 +77,9 @@ def _rotate_by_definition(
 
 
 def record(q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, fused: Fused | None) -> Pair:
-    """Launch a backend, and tell autograd."""
+    """Launch a backend on a checked call, and tell autograd."""
     trained: tuple[Tensor | None, ...] = (None, None)
     if isinstance(angles, Rows) and needs_grad(angles):
-        check_call(q, k, angles, rotation, None)
         trained = angles = angles.rows(q, q.shape[rotation.seq_dim])
     weights = (None, None) if fused is None else (fused.q.weight, fused.k.weight)
     eps = None if fused is None else (fused.q.eps, fused.k.eps)
@@ -158,18 +157,26 @@ class _Rotate(torch.autograd.Function):
             grads = (*route(grad_q, grad_k, angles, inverse, None), None, None)
         if not (isinstance(angles, Rows) and ctx.trains_rows):
             return *grads, None, None, None
-        geometry, seq_dim = inverse.geometry, inverse.seq_dim
-        sides = [
-            reference.row_gradients(
-                heads_first(grad, seq_dim), heads_first(x, seq_dim), angles, geometry, norm
-            )
-            for grad, x, norm in zip(
-                (grad_q, grad_k), (q, k), fused[:2] if fused else (None, None), strict=True
-            )
-            if grad is not None
-        ]
-        grad_cos, grad_sin = (sum(side[1:], side[0]) for side in zip(*sides, strict=True))
+        total = _row_gradients(grad_q, q, fused and fused.q, angles.cos, inverse)
+        if grad_k is not None:
+            total = total + _row_gradients(grad_k, k, fused and fused.k, angles.cos, inverse)
+        grad_cos, grad_sin = reference.pairs_of(total, inverse.geometry)
         return *grads, grad_cos, grad_sin if inverse.inverse else -grad_sin, None
+
+
+def _row_gradients(grad: Tensor, x: Tensor, norm: Norm | None, cos: Tensor, rotation: Rotation) -> Tensor:
+    """The gradients to cos and sin, as the two channels of each pair."""
+    geometry, seq_dim, backend, _, compiled = rotation
+    grad, x = heads_first(grad, seq_dim), heads_first(x, seq_dim)
+    if x.dtype is not cos.dtype:
+        grad, x = grad.to(cos.dtype), x.to(cos.dtype)
+    # As complex numbers they are grad * conj(x), which is one more turn.
+    by_x = Rows(*reference.pairs_of(reference.normalize(x, norm), geometry))
+    products = route(grad, None, by_x, Rotation(geometry, -2, backend, True, compiled), None)[0]
+    batch, heads, seq, _ = cos.shape
+    if heads not in (1, x.shape[1]):
+        products = products.unflatten(1, (heads, -1)).sum(2)
+    return products.sum_to_size(batch, heads, seq, geometry.head_dim)
 
 
 def _backward_with_norms(

@@ -68,17 +68,5 @@ def norm_gradients(grad: Tensor, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]
     return grad_x, (grad * unit).sum_to_size(x.shape[-1])
 
 
-def row_gradients(grad: Tensor, x: Tensor, rows: Rows, geometry: Geometry, norm: Norm | None) -> Rows:
-    """Gradients of `rotate` to cos and sin."""
-    batch, heads, seq, pairs = rows.cos.shape
-    first, second = pairs_of(normalize(x.to(rows.cos.dtype), norm), geometry)
-    # As complex numbers this is grad * conj(x), which is one more turn.
-    products = turn(*pairs_of(grad.to(first.dtype), geometry), first, -second)
-    by_group = (
-        product.reshape(x.shape[0], heads, x.shape[1] // heads, seq, pairs).sum(2) for product in products
-    )
-    return Rows(*(product.sum_to_size(batch, heads, seq, pairs) for product in by_group))
-
-
 def _inverse_rms(x: Tensor, norm: Norm) -> Tensor:
     return torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps)
