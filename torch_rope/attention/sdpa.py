@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torch_rope.angles import compute_dtype
+from torch_rope.kernels import attend_one
 from torch_rope.tracing import are_plain, is_eager
 
 _HIDDEN = -1e30  # finite, so that a query with no key in one part gets no weight there, rather than NaN
@@ -14,6 +15,8 @@ def sdpa(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float, causal: bool = False
 ) -> Tensor:
     """With grouped heads, and values narrower than the keys."""
+    if q.shape[2] == 1 and not (causal or dropout) and (results := attend_one(q, k, v, mask, scale, False)):
+        return results[0]
     if v.shape[-1] < q.shape[-1] and q.is_cpu:
         widened = F.pad(v, (0, q.shape[-1] - v.shape[-1]))
         return sdpa(q, k, widened, mask, scale, dropout, causal)[..., : v.shape[-1]]
@@ -41,6 +44,8 @@ def sdpa_part(
     """Attention over some of the keys, and the logarithm of its softmax's denominator, for `merge_parts`."""
     wide, heads, groups = compute_dtype(q.dtype), q.shape[1], k.shape[1]
     mask = None if visible is None else torch.where(visible, q.new_zeros((), dtype=wide), _HIDDEN)
+    if q.shape[2] == 1 and not dropout and (results := attend_one(q, k, v, mask, scale, True)):
+        return results
     if heads != groups and q.shape[2] == 1:
         q, mask = _fold(q, mask, groups)
     recorded = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)

@@ -3,6 +3,7 @@
 from torch_rope.kernels.additive import AddWaves
 from torch_rope.kernels.backends import backend_for, use_backend
 from torch_rope.kernels.call import Geometry, Norm, Norms, batch_and_seq
+from torch_rope.kernels.decode import attend_one
 from torch_rope.kernels.dispatch import rotate
 from torch_rope.kernels.shortcut import Shortcut
 
@@ -12,6 +13,7 @@ __all__ = [
     "Norm",
     "Norms",
     "Shortcut",
+    "attend_one",
     "backend_for",
     "batch_and_seq",
     "rotate",

@@ -3,8 +3,6 @@
 import ctypes
 import math
 import platform
-import struct
-from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -19,10 +17,12 @@ from torch_rope.kernels.cpu_kernel import Job, Layout, NormJob, Side, Strides
 from torch_rope.kernels.cpu_math import Variant
 from torch_rope.kernels.cpu_system import (
     FRESH_MAPPING_BYTES,
+    as_function,
     available_threads,
     prefer_huge_pages,
     run_on_threads,
 )
+from torch_rope.kernels.intrinsics import flatten, packer
 
 _ELEMENTS_PER_THREAD = 2**15
 _ANGLES_WORTH_A_TABLE = 2048  # fewer are computed sooner than the table is found
@@ -51,7 +51,7 @@ def prepare(example: Example) -> Launch:
     geometry, inverse = example.rotation.geometry, example.rotation.inverse
     variant = Variant(sample.dtype, geometry, inverse, weight_dtype, num_axes)
     kernel = cpu_kernel.compile_kernel(variant)
-    run_here = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(kernel.address)
+    run_here = as_function(kernel.address)
 
     most_threads = sum(x.numel() for x in example.sources) // _ELEMENTS_PER_THREAD
     # Long tiles give long runs of memory, and their count is a multiple of the threads, so that all finish together.
@@ -60,7 +60,7 @@ def prepare(example: Example) -> Launch:
     tiles += -tiles % (team // math.gcd(team, batch))
     tile = -(-seq // tiles)
     layout = _layout(example, tile)
-    packed_layout = ctypes.create_string_buffer(_packer(layout)(*_flatten(layout)))
+    packed_layout = ctypes.create_string_buffer(packer(layout)(*flatten(layout)))
     items = batch * -(-seq // tile)
     fractional = any(x.is_floating_point() for x in angles.tensors())
     many_angles = seq * max(geometry.rotary_dim // 2, 32) >= _ANGLES_WORTH_A_TABLE
@@ -146,13 +146,4 @@ def _in_bytes(strides: list[int], itemsize: int) -> Strides:
     return Strides(*(stride * itemsize for stride in strides[:3]))
 
 
-def _flatten(record: tuple[Any, ...]) -> Iterator[int | float]:
-    for field in record:
-        yield from _flatten(field) if isinstance(field, tuple) else (field,)
-
-
-def _packer(record: tuple[Any, ...]) -> Any:
-    return struct.Struct("".join("d" if isinstance(field, float) else "q" for field in _flatten(record))).pack
-
-
-_pack_job, _pack_norms = _packer(Job()), _packer(NormJob())
+_pack_job, _pack_norms = packer(Job()), packer(NormJob())

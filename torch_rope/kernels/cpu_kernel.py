@@ -5,22 +5,18 @@ Addresses and strides are in bytes.
 """
 
 import math
-from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
 import numba
 import numpy
 import torch
-from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from torch_rope.angles import compute_dtype
 from torch_rope.kernels.cpu_math import Variant, emit_head, emit_row
 from torch_rope.kernels.cpu_system import thread_count, thread_index
-from torch_rope.kernels.simd import CACHE_LINE
+from torch_rope.kernels.intrinsics import address_of, emitter, reader, stack_array
 
 MAX_TILE = 256
 _ROW_BYTES_PER_TILE = 2**17
@@ -80,47 +76,11 @@ class NormJob(NamedTuple):
     weight_grads: int = 0
 
 
-def _reader(example: Any) -> Any:
-    """An intrinsic that loads a value like `example` from an address."""
-    kind = numba.typeof(example)
-
-    def load(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
-        return builder.load(builder.inttoptr(args[0], context.get_value_type(kind).as_pointer()), align=1)
-
-    return intrinsic(lambda typing, address: (kind(types.int64), load))
-
-
-def _stack_array(kind: Any, count: int) -> Any:
-    """An intrinsic that gives a pointer to `count` values on the stack."""
-
-    def allocate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
-        pointer = cgutils.alloca_once(builder, context.get_value_type(kind), size=count)
-        pointer.align = CACHE_LINE
-        return pointer
-
-    return intrinsic(lambda typing: (types.CPointer(kind)(), allocate))
-
-
-def _emitter(emit: Callable[..., None], variant: Variant) -> Any:
-    """An intrinsic that passes a tuple of values to `emit`."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
-        emit(builder, variant, *cgutils.unpack_tuple(builder, args[0]))
-        return context.get_dummy_value()
-
-    return intrinsic(lambda typing, values: (types.void(values), generate))
-
-
-def _pointer_to_int(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
-    return builder.ptrtoint(args[0], ir.IntType(64))
-
-
-_address: Any = intrinsic(lambda typing, pointer: (types.int64(pointer), _pointer_to_int))
-_read_job, _read_norms, _read_layout = _reader(Job()), _reader(NormJob()), _reader(Layout())
+_read_job, _read_norms, _read_layout = reader(Job()), reader(NormJob()), reader(Layout())
 _JOB_BYTES = 8 * len(numpy.hstack(Job()))
 _NO_NORMS = NormJob()
-_read_int64, _read_int32 = _reader(numpy.int64()), _reader(numpy.int32())
-_read_float64, _read_float32 = _reader(numpy.float64()), _reader(numpy.float32())
+_read_int64, _read_int32 = reader(numpy.int64()), reader(numpy.int32())
+_read_float64, _read_float32 = reader(numpy.float64()), reader(numpy.float32())
 
 
 @numba.njit
@@ -139,18 +99,18 @@ def compile_kernel(variant: Variant) -> Any:
     num_axes, itemsize = variant.num_axes, compute_dtype(variant.dtype).itemsize
     row_bytes, head_bytes = variant.geometry.rotary_dim * itemsize, variant.geometry.head_dim * itemsize
     has_norms = variant.weight_dtype is not None
-    rotate_head, compute_row = _emitter(emit_head, variant), _emitter(emit_row, variant)
-    new_rows = _stack_array(types.uint8, largest_tile(variant) * row_bytes)
-    new_addresses = _stack_array(types.int64, MAX_TILE)
-    new_position = _stack_array(types.float64, max(num_axes, 1))
+    rotate_head, compute_row = emitter(emit_head, variant), emitter(emit_row, variant)
+    new_rows = stack_array(types.uint8, largest_tile(variant) * row_bytes)
+    new_addresses = stack_array(types.int64, MAX_TILE)
+    new_position = stack_array(types.float64, max(num_axes, 1))
 
     @numba.cfunc(types.void(types.voidptr), error_model="numpy")
     def kernel(job_pointer: Any) -> None:
-        job = _read_job(_address(job_pointer))
-        norms = _read_norms(_address(job_pointer) + _JOB_BYTES) if has_norms else _NO_NORMS
+        job = _read_job(address_of(job_pointer))
+        norms = _read_norms(address_of(job_pointer) + _JOB_BYTES) if has_norms else _NO_NORMS
         layout = _read_layout(job.layout)
         kind, angle_strides = layout.position_kind, layout.angle_strides
-        computed, rows, position = _address(new_rows()), new_addresses(), new_position()
+        computed, rows, position = address_of(new_rows()), new_addresses(), new_position()
         sin_after_cos = job.sin - job.cos if num_axes == 0 else row_bytes // 2
         thread, threads = (thread_index(), thread_count()) if job.parallel else (0, 1)
         items = (layout.seq + layout.tile - 1) // layout.tile * layout.batch
@@ -182,7 +142,7 @@ def compile_kernel(variant: Variant) -> Any:
                     rows[slot] = job.cos + index * row_bytes
                 else:
                     rows[slot] = computed + slot * row_bytes
-                    compute_row((rows[slot], _address(position), job.frequencies, layout.factor))
+                    compute_row((rows[slot], address_of(position), job.frequencies, layout.factor))
 
             for side in range(2):
                 heads, heads_per_row, eps, source, target, norm_input = layout.sides[side]

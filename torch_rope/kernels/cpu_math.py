@@ -182,8 +182,4 @@ def _take_out(angle: Vector, quarters: int) -> tuple[Vector, Vector]:
 
 def _alternating_series(square: Vector, first_power: int) -> Vector:
     """The sum of (-square) ** n / (2 n + first_power)!, with enough terms for an eighth of a turn."""
-    *rest, last = ((-1) ** n / math.factorial(2 * n + first_power) for n in range(9))
-    total = Vector(square.builder, square.value.type([last] * len(square)))
-    for coefficient in reversed(rest):
-        total = total.call("fmuladd", square, coefficient)
-    return total
+    return square.polynomial([(-1) ** n / math.factorial(2 * n + first_power) for n in range(9)])

@@ -37,6 +37,11 @@ def available_threads() -> int:
     return torch.get_num_threads() if _parallel and os.getpid() == IMPORTING_PROCESS else 1
 
 
+def as_function(address: int) -> Any:
+    """A kernel, to run in this thread alone."""
+    return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
+
+
 def run_on_threads(function_address: int, argument: bytes, threads: int) -> None:
     _parallel(function_address, argument, threads, 0)
 

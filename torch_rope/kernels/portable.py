@@ -7,7 +7,7 @@ from torch_rope.angles import Angles, Rows, compute_dtype
 from torch_rope.kernels import reference
 from torch_rope.kernels.call import Example, Fused, Geometry, Launch, Norm, heads_first
 
-_PIECE_ELEMENTS = 2**18
+_PIECE_ELEMENTS = 2**19
 
 
 def obstacle(x: Tensor) -> str | None:

@@ -3,7 +3,7 @@
 Numba's own loops cannot read 16-bit floats, and fall back to scalar code when they write in place.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,6 +79,23 @@ class Vector:
 
     def select(self, if_true: "Vector", if_false: "Vector") -> "Vector":
         return Vector(self.builder, self.builder.select(self.value, if_true.value, if_false.value))
+
+    def polynomial(self, coefficients: list[float]) -> "Vector":
+        """With the constant term first."""
+        *rest, last = coefficients
+        total = Vector(self.builder, self._operand(last))
+        for coefficient in reversed(rest):
+            total = total.call("fmuladd", self, coefficient)
+        return total
+
+    def is_below(self, other: "Vector | float") -> "Vector":
+        return Vector(self.builder, self.builder.fcmp_ordered("<", self.value, self._operand(other)))
+
+    def fold(self, combine: Callable[["Vector", "Vector"], "Vector"]) -> "Vector":
+        """Down to one lane, from a power of two."""
+        lanes = list(range(len(self)))
+        half = len(lanes) // 2
+        return combine(self.pick(lanes[:half]), self.pick(lanes[half:])).fold(combine) if half else self
 
     def is_nan(self) -> "Vector":
         return Vector(self.builder, self.builder.fcmp_unordered("uno", self.value, self.value))
@@ -168,20 +185,19 @@ class Sum:
         self._slot = cgutils.alloca_once_value(builder, ir.VectorType(_STORED[dtype], lanes)(None))
 
     def add_product(self, left: Vector, right: Vector) -> None:
-        total = Vector(self._builder, self._builder.load(self._slot))
+        total = self.lanes()
         if len(left) < len(total):
             padding = [min(lane, len(left)) for lane in range(len(total))]
             zeros = Vector(self._builder, left.value.type(None))
             left, right = left.pick(padding, zeros), right.pick(padding, zeros)
         self._builder.store(left.call("fmuladd", right, total).value, self._slot)
 
+    def lanes(self) -> Vector:
+        return Vector(self._builder, self._builder.load(self._slot))
+
     def total(self) -> Vector:
         """As a vector of one lane."""
-        total = Vector(self._builder, self._builder.load(self._slot))
-        while len(total) > 1:
-            lanes = list(range(len(total)))
-            total = total.pick(lanes[: len(total) // 2]) + total.pick(lanes[len(total) // 2 :])
-        return total
+        return self.lanes().fold(Vector.__add__)
 
 
 def chunks(builder: ir.IRBuilder, start: int, count: int, lanes: int) -> Iterator[tuple[Any, int]]:
