@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import pairwise
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb, rotate_half
+from transformers.models.t5.modeling_t5 import T5Attention
 
 import torch_rope as tr
 from benchmarks.attention import our_step, qwen3_blocks
@@ -23,12 +24,29 @@ def cases(tokens: int) -> Iterator[Case]:
         yield from group(tokens)
 
 
-def by_hand(block: tr.Attention, x: Tensor, attend: Attend) -> Tensor:
-    """It uses our weights and encodings, so that only the handling of masks and scores differs."""
-    q, k, v = (
-        side(x).unflatten(-1, (6, 32)).transpose(1, 2) for side in (block.q_proj, block.k_proj, block.v_proj)
-    )
-    return block.o_proj(attend(q, k, v).transpose(1, 2).flatten(2))
+class ByHand(nn.Module):
+    """A block as people write it, with the weights of ours. It checks nothing, and its tables are ready-made."""
+
+    def __init__(self, block: nn.Module, attend: Attend) -> None:
+        super().__init__()
+        self.q, self.k, self.v, self.o = block.q_proj, block.k_proj, block.v_proj, block.o_proj
+        self.attend = attend
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = (side(x).view(*x.shape[:2], 6, 32).transpose(1, 2) for side in (self.q, self.k, self.v))
+        return self.o(self.attend(q, k, v).transpose(1, 2).flatten(2))
+
+
+def _rotation(tokens: int) -> Callable[..., tuple[Tensor, Tensor]]:
+    """transformers' rotation of q and k, with rows from a table."""
+    cos, sin = (row.repeat(1, 2) for row in tr.RotaryEmbedding(32).cos_sin(torch.arange(tokens)))
+
+    def rotate(q: Tensor, k: Tensor, ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return apply_rotary_pos_emb(
+            q, k, *((cos, sin) if ids is None else (cos[ids], sin[ids])), unsqueeze_dim=-3
+        )
+
+    return rotate
 
 
 def _causal(tokens: int) -> Tensor:
@@ -36,26 +54,27 @@ def _causal(tokens: int) -> Tensor:
 
 
 def _masks(tokens: int) -> Iterator[Case]:
-    rope, x = tr.RotaryEmbedding(32), torch.randn(1, tokens, 192, requires_grad=True)
+    rope, rotate = tr.RotaryEmbedding(32), _rotation(tokens)
+    x = torch.randn(1, tokens, 192, requires_grad=True)
     block, windowed = (tr.Attention(192, 6, encoding=rope, causal=True, sliding_window=w) for w in (None, 96))
     bounds = torch.tensor([*range(0, tokens, 5 if tokens < 20 else 11), tokens])
     mask = (torch.arange(tokens) > 1).long()[None]
 
     def looped(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        sizes = [stop - start for start, stop in pairwise(bounds.tolist())]
-        qkv = (*rope(q, k, tr.positions.packed_positions(bounds)), v)
+        sizes = bounds.diff().tolist()
+        qkv = (*rotate(q, k, torch.cat([torch.arange(size) for size in sizes])), v)
         pieces = zip(*(side.split(sizes, 2) for side in qkv), strict=True)
         return torch.cat([sdpa(*piece, is_causal=True) for piece in pieces], 2)
 
     def by_document(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         ids = torch.repeat_interleave(bounds.diff())
-        return sdpa(*rope(q, k, tr.positions.packed_positions(bounds)), v, (ids == ids[:, None]).tril())
+        return sdpa(*rotate(q, k, torch.arange(tokens) - bounds[ids]), v, (ids == ids[:, None]).tril())
 
     def banded(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return sdpa(*rope(q, k), v, _causal(tokens).triu(-95))
+        return sdpa(*rotate(q, k), v, _causal(tokens).triu(-95))
 
     def padded(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return sdpa(*rope(q, k, tr.positions.positions_from_mask(mask)), v, _causal(tokens) & mask.bool())
+        return sdpa(*rotate(q, k, mask.cumsum(-1) - 1), v, _causal(tokens) & mask.bool())
 
     for name, owner, options, peers in (
         ("packed", block, {"cu_seqlens": bounds}, {"a loop": looped, "a dense mask": by_document}),
@@ -64,51 +83,58 @@ def _masks(tokens: int) -> Iterator[Case]:
     ):
         leaves = (x, *owner.parameters())
         theirs = {
-            peer: training(partial(by_hand, owner, x, attend), *leaves) for peer, attend in peers.items()
+            peer: training(partial(ByHand(owner, attend), x), *leaves) for peer, attend in peers.items()
         }
         yield f"{name}, training", training(partial(owner, x, **options), *leaves), theirs
 
 
 def _scores(tokens: int) -> Iterator[Case]:
-    x, ids, rope = torch.randn(1, tokens, 192), torch.arange(tokens), tr.RotaryEmbedding(32)
+    x, ids, rotate = torch.randn(1, tokens, 192), torch.arange(tokens), _rotation(tokens)
+    alibi, t5, shaw = tr.ALiBi(6), tr.T5Bias(6, bidirectional=False), tr.ShawRelative(32, 16)
+    slopes, zeta = alibi.slopes.to(x)[None, :, None, None], ((torch.arange(16) / 16 + 0.4) / 1.4).repeat(2)
+    stock = T5Attention(transformers.T5Config(num_heads=6, is_decoder=True), True, layer_idx=0)
+    stock.relative_attention_bias.weight = t5.weight
 
     def biased(bias: Callable[[Tensor], Tensor]) -> Attend:
         return lambda q, k, v: sdpa(q, k, v, bias(q).masked_fill(~_causal(tokens), -torch.inf))
 
+    def vectors(q: Tensor) -> Tensor:
+        rows = torch.embedding(shaw.weight, (ids - ids[:, None]).clamp(-16, 16) + 16)
+        return torch.einsum("bhqd,qkd->bhqk", q * 32**-0.5, rows)
+
     def decayed(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         scale = zeta ** ((ids[:, None] - tokens // 2) / 512)
-        q, k = rope(q, k)
+        q, k = rotate(q, k)
         return sdpa(q * scale, k / scale, v, is_causal=True)
 
     def two_score_matrices(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        (near_q, near_k), far_q = rope(q, k), rope.rotate(q, torch.full_like(ids, 4))
+        (near_q, near_k), far_q = rotate(q, k), q * far_cos + rotate_half(q) * far_sin
         scores = torch.where(ids[:, None] - ids < 4, near_q @ near_k.mT, far_q @ k.mT) * 32**-0.5
         return scores.masked_fill(~_causal(tokens), -torch.inf).softmax(-1) @ v
 
-    zeta = ((torch.arange(16) / 16 + 0.4) / 1.4).repeat(2)
-    alibi, t5, shaw = tr.ALiBi(6), tr.T5Bias(6, bidirectional=False), tr.ShawRelative(32, 16)
+    far_cos, far_sin = (row.repeat(1, 2) for row in tr.RotaryEmbedding(32).cos_sin(torch.tensor([4])))
     for encoding, peer, attend in (
-        (alibi, "a dense bias", biased(lambda q: alibi(ids, ids)[None])),
-        (t5, "a dense bias", biased(lambda q: t5(ids, ids)[None])),
-        (shaw, "a dense bias", biased(lambda q: shaw(q * 32**-0.5, ids, ids))),
+        (alibi, "a dense bias", biased(lambda q: slopes * (ids - ids[:, None]))),
+        (t5, "transformers' bias", biased(lambda q: stock.compute_bias(tokens, tokens))),
+        (shaw, "einsum", biased(vectors)),
         (tr.XPos(32), "scaled q and k", decayed),
-        (tr.Rectified(rope, 4), "two score matrices", two_score_matrices),
+        (tr.Rectified(tr.RotaryEmbedding(32), 4), "two score matrices", two_score_matrices),
     ):
         block = tr.Attention(192, 6, encoding=encoding, causal=True)
-        yield type(encoding).__name__, partial(block, x), {peer: partial(by_hand, block, x, attend)}
+        yield type(encoding).__name__, partial(block, x), {peer: partial(ByHand(block, attend), x)}
 
 
 def _linear(tokens: int) -> Iterator[Case]:
-    x, rope = torch.randn(1, tokens, 192), tr.RotaryEmbedding(32)
-    block = tr.LinearAttention(192, 6, encoding=rope, causal=True)
+    x, rotate = torch.randn(1, tokens, 192), _rotation(tokens)
+    block = tr.LinearAttention(192, 6, encoding=tr.RotaryEmbedding(32), causal=True)
 
     def running_sums(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k = F.elu(q) + 1, F.elu(k) + 1
-        turned_q, turned_k = rope(q, k)
+        turned_q, turned_k = rotate(q, k)
         sums = (turned_k[..., None] * v[..., None, :]).cumsum(2)
         return (turned_q[..., None, :] @ sums)[..., 0, :] / (q * k.cumsum(2)).sum(-1, keepdim=True)
 
-    yield "linear", partial(block, x), {"running sums": partial(by_hand, block, x, running_sums)}
+    yield "linear", partial(block, x), {"running sums": partial(ByHand(block, running_sums), x)}
 
 
 def _latent(tokens: int) -> Iterator[Case]:

@@ -2,12 +2,15 @@
 
 import ctypes
 
+import torch
 from torch import Tensor
 
-from torch_rope.attention.sdpa import merge_parts, sdpa, sdpa_part
+from torch_rope.attention.sdpa import merge_parts, scores_of, sdpa, sdpa_part, weighted_values
 from torch_rope.attention.visibility import Visibility
 from torch_rope.encodings import Rectified
 from torch_rope.tracing import can_wait_for
+
+_FEW_KEYS = 192  # too few to be worth sorting into near and far
 
 
 def attend_rectified(
@@ -24,6 +27,8 @@ def attend_rectified(
     assert seen.positions is not None
     queries, keys = q.shape[2], k.shape[2]
     q_positions = seen.query_positions(first, queries)
+    if not can_wait_for(q_positions) or (queries > 1 and keys <= _FEW_KEYS):
+        return _attend_whole(q, k, v, seen, first, q_positions, encoding, scale, dropout)
     # Keys before `mixed` are far from every query, and those from `near` on are near to all.
     mixed, near = _zones(encoding, q_positions, seen, first)
     recent, recent_positions = seen.narrow(mixed, keys), seen.positions[:, mixed:]
@@ -51,10 +56,30 @@ def attend_rectified(
     return merge_parts(parts)
 
 
+def _attend_whole(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seen: Visibility,
+    first: int,
+    q_positions: Tensor,
+    encoding: Rectified,
+    scale: float,
+    dropout: float,
+) -> Tensor:
+    """The definition: score every pair both ways, and pick."""
+    assert seen.positions is not None
+    far = encoding.is_far(q_positions[:, None, :, None], seen.positions[:, None, None])
+    visible = seen.mask(first, q.shape[2], k.shape[2], q.device)
+    near = encoding.near_queries(q, q_positions), encoding.near_keys(k, seen.positions)
+    if can_wait_for(far) and not far.any():
+        return sdpa(*near, v, visible, scale, dropout)
+    scores = scores_of(encoding.far_queries(q, q_positions), k, scale).where(far, scores_of(*near, scale))
+    return weighted_values(scores if visible is None else scores.where(visible, -torch.inf), v, dropout)
+
+
 def _zones(encoding: Rectified, q_positions: Tensor, seen: Visibility, first: int) -> tuple[int, int]:
     assert seen.positions is not None
-    if not can_wait_for(q_positions):
-        return 0, seen.positions.shape[1]
     if q_positions.shape[1] == 1:
         far_from_all = far_from_some = encoding.is_far(q_positions, seen.positions)
     else:

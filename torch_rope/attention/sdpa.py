@@ -62,15 +62,31 @@ def sdpa_part(
             q, k, v, attn_mask=mask, scale=scale
         )
     else:
-        scores = ((q.to(wide) * scale).unflatten(1, (groups, -1)) @ k.to(wide)[:, :, None].mT).flatten(1, 2)
-        scores = scores.to(wide) if mask is None else scores + mask
-        weights = F.dropout(scores.softmax(-1), dropout).to(v.dtype)
-        out, log_total = (
-            (weights.unflatten(1, (groups, -1)) @ v[:, :, None]).flatten(1, 2),
-            scores.logsumexp(-1),
-        )
+        scores = scores_of(q, k, scale)
+        scores = scores if mask is None else scores + mask
+        out, log_total = weighted_values(scores, v, dropout), scores.logsumexp(-1)
     log_total = log_total.unsqueeze(-1)
     return (out, log_total) if q.shape[1] == heads else (_unfold(out, heads), _unfold(log_total, heads))
+
+
+def scores_of(q: Tensor, k: Tensor, scale: float) -> Tensor:
+    """(batch, heads, queries, keys), in at least float32."""
+    wide = compute_dtype(q.dtype)
+    q, k = (q, k) if q.dtype is wide else (q.to(wide), k.to(wide))
+    scores = _by_group(q * scale, k.mT)
+    return scores if scores.dtype is wide else scores.to(wide)  # autocast narrows a product
+
+
+def weighted_values(scores: Tensor, v: Tensor, dropout: float) -> Tensor:
+    weights = F.dropout(scores.softmax(-1), dropout) if dropout else scores.softmax(-1)
+    return _by_group(weights if weights.dtype is v.dtype else weights.to(v.dtype), v)
+
+
+def _by_group(x: Tensor, shared: Tensor) -> Tensor:
+    """x @ shared, where neighbouring heads of `x` share one head."""
+    if x.shape[1] == shared.shape[1]:
+        return x @ shared
+    return (x.unflatten(1, (shared.shape[1], -1)) @ shared[:, :, None]).flatten(1, 2)
 
 
 def merge_parts(parts: list[tuple[Tensor, Tensor]]) -> Tensor:

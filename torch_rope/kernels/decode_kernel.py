@@ -20,7 +20,6 @@ from torch_rope.kernels.simd import INT32, INT64, Memory, Sum, Vector, chunks
 
 _TILE = 32
 _LANES = 16
-_PREFETCH_BYTES = 2048
 _LOWEST = -3e38  # finite, so that a tile with no visible key gets weights of 0 and not NaN
 
 
@@ -143,13 +142,13 @@ def _scale(source: Memory, target: Memory, factor: Any, count: int, start: int =
 def _emit_scores(
     builder: ir.IRBuilder, variant: Variant, queries: Any, key: Any, value: Any, scores: Any
 ) -> None:
-    """One key against each query. Its value is fetched meanwhile."""
+    """One key against each query. Its value is fetched meanwhile, since values are then read by column."""
     dtype, group, width = variant
     q, k = Memory(builder, queries, torch.float32), Memory(builder, key, dtype)
-    k.prefetch(_PREFETCH_BYTES, width)
-    Memory(builder, builder.sub(value, INT64(_PREFETCH_BYTES)), dtype).prefetch(_PREFETCH_BYTES, width)
-    products = [Sum(builder, torch.float32, _LANES if group <= 4 else _LANES // 2) for _ in range(group)]
-    for at, lanes in chunks(builder, 0, width, len(products[0].lanes())):
+    Memory(builder, value, dtype).prefetch(0, width)
+    most = _LANES if group <= 4 else _LANES // 2
+    products = [Sum(builder, torch.float32, most) for _ in range(group)]
+    for at, lanes in chunks(builder, 0, width, most):
         channels = k.load(at, lanes)
         for member, product in enumerate(products):
             product.add_product(channels, q.load(builder.add(at, INT64(member * width)), lanes))

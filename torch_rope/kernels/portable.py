@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_rope.angles import Angles, Rows, compute_dtype
+from torch_rope.angles import Angles, Phases, Rows, compute_dtype
 from torch_rope.kernels import reference
 from torch_rope.kernels.call import Example, Fused, Geometry, Launch, Norm, heads_first
 
@@ -22,6 +22,7 @@ def prepare(example: Example) -> Launch:
     steps = [
         max(_PIECE_ELEMENTS // max(batch * count * head_dim, 1), 1) if on_cpu else seq for count in heads
     ]
+    at_once = min(steps) >= seq and seq_dim in (2, -2) and isinstance(example.angles, Phases)
 
     def launch(
         q: Tensor, k: Tensor, q_out: Tensor, k_out: Tensor, angles: Angles, fused: Fused | None
@@ -29,6 +30,11 @@ def prepare(example: Example) -> Launch:
         rows = angles.rows(q, seq)
         if inverse:
             rows = Rows(rows.cos, -rows.sin)
+        if at_once and fused is None:
+            _rotate_into(q_out, q, *rows, geometry, None)
+            if heads[1]:
+                _rotate_into(k_out, k, *rows, geometry, None)
+            return None
         weight_grads = rows.cos.new_zeros(2, head_dim) if fused and fused.inputs else None
         for side, (source, target) in enumerate(((q, q_out), (k, k_out))):
             if heads[side] == 0:

@@ -15,6 +15,7 @@ from torch_rope.angles import compute_dtype
 
 INT16, INT32, INT64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 CACHE_LINE = 64
+_MAX_PREFETCH_BYTES = 2048
 _UPPER = -(2**16)  # the upper half of a 32-bit word
 _STORED = {
     torch.float64: ir.DoubleType(),
@@ -162,7 +163,7 @@ class Memory:
         """Ask for `count` values, `ahead` bytes on. It is a hint, so any address is safe."""
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
         hint = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.prefetch.p0")
-        for line in range(ahead, ahead + min(count * self.dtype.itemsize, ahead), CACHE_LINE):
+        for line in range(ahead, ahead + min(count * self.dtype.itemsize, _MAX_PREFETCH_BYTES), CACHE_LINE):
             pointer = self.builder.inttoptr(self.builder.add(self.address, INT64(line)), cgutils.voidptr_t)
             self.builder.call(hint, [pointer, INT32(0), INT32(3), INT32(1)])
 
