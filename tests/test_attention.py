@@ -11,7 +11,7 @@ from oracle import CAUSAL_ONLY, ENCODINGS, make_block
 from torch.testing import assert_close
 
 import torch_rope as tr
-from torch_rope.attention import core
+from torch_rope.attention import pieces, rectified, scores
 
 every_encoding = pytest.mark.parametrize("name", ENCODINGS)
 with_and_without_window = pytest.mark.parametrize("window", [None, 5])
@@ -22,8 +22,10 @@ EXACT = {"atol": 1e-11, "rtol": 1e-9}
 def blocks(request, monkeypatch):
     """Short inputs take the same path as long ones."""
     if request.param == "small blocks":
-        monkeypatch.setitem(core._BLOCK, "cpu", 4)
-        monkeypatch.setattr(core, "_MAX_SAVED_SCORES", 1000)
+        monkeypatch.setattr(pieces, "block_size", lambda x: 4)
+        monkeypatch.setattr(scores, "_MIN_SLIDING_QUERIES", 3)
+        monkeypatch.setattr(rectified, "_FEW_KEYS", 0)
+        monkeypatch.setattr(pieces, "_MAX_SAVED_SCORES", 1000)
 
 
 def inputs(*shape):

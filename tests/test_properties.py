@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import torch_rope as tr
-from torch_rope.attention import core
+from torch_rope.attention import pieces, rectified, scores
 from torch_rope.kernels.overlap import check_writable
 
 BACKENDS = [name for name in ("torch", "numba", "triton") if importlib.util.find_spec(name)]
@@ -181,7 +181,10 @@ def test_any_attention_call(data):
     bounds = [0, *sorted(draw(st.lists(st.integers(0, seq), max_size=4)) if mode != "whole" else []), seq]
     cache = tr.KVCache(draw(st.none() | st.integers(1, 30)))
     with pytest.MonkeyPatch.context() as patch, tr.use_backend("torch"):
-        patch.setitem(core._BLOCK, "cpu", draw(st.sampled_from([2, 5, 256])))
+        size = draw(st.sampled_from([2, 5, 256]))
+        patch.setattr(pieces, "block_size", lambda x: size)
+        patch.setattr(scores, "_MIN_SLIDING_QUERIES", size)
+        patch.setattr(rectified, "_FEW_KEYS", size)
         if mode != "cached":
             whole = block(
                 x,

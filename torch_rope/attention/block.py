@@ -1,6 +1,5 @@
 """The attention block."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -63,10 +62,17 @@ class SelfAttention(nn.Module):
         """
         encoding = self.encoding or _NO_ENCODING
         tokens = locate(x, self.dim, positions, attention_mask, cu_seqlens, cache, encoding.num_axes)
-        with cache.used_by(self) if cache is not None and is_eager() else nullcontext():
-            encoded = encoding.encode_input(tokens.x, tokens.positions, tokens.offset)
-            out: Tensor = self.o_proj(self._attend(encoded, tokens, encoding).transpose(1, 2).flatten(2))
+        if cache is None or not is_eager():
+            out = self._output(tokens, encoding)
+        else:
+            with cache.used_by(self):
+                out = self._output(tokens, encoding)
         return out if tokens.x is x else out.view(x.shape)
+
+    def _output(self, tokens: Tokens, encoding: PositionEncoding) -> Tensor:
+        encoded = encoding.encode_input(tokens.x, tokens.positions, tokens.offset)
+        out: Tensor = self.o_proj(self._attend(encoded, tokens, encoding).transpose(1, 2).flatten(2))
+        return out
 
     def _attend(self, x: Tensor, tokens: Tokens, encoding: PositionEncoding) -> Tensor:
         """Each head's output, (batch, heads, seq, width)."""

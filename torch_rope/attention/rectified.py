@@ -2,10 +2,9 @@
 
 import ctypes
 
-import torch
 from torch import Tensor
 
-from torch_rope.attention.sdpa import merge_parts, scores_of, sdpa, sdpa_part, weighted_values
+from torch_rope.attention.sdpa import hide, merge_parts, scores_of, sdpa, sdpa_part, weighted_values
 from torch_rope.attention.visibility import Visibility
 from torch_rope.encodings import Rectified
 from torch_rope.tracing import can_wait_for
@@ -75,7 +74,7 @@ def _attend_whole(
     if can_wait_for(far) and not far.any():
         return sdpa(*near, v, visible, scale, dropout)
     scores = scores_of(encoding.far_queries(q, q_positions), k, scale).where(far, scores_of(*near, scale))
-    return weighted_values(scores if visible is None else scores.where(visible, -torch.inf), v, dropout)
+    return weighted_values(hide(scores, visible), v, dropout)
 
 
 def _zones(encoding: Rectified, q_positions: Tensor, seen: Visibility, first: int) -> tuple[int, int]:

@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from torch_rope.angles import compute_dtype
 from torch_rope.kernels import attend_one
+from torch_rope.tables import constant
 from torch_rope.tracing import are_plain, is_eager
 
 _HIDDEN = -1e30  # finite, so that a query with no key in one part gets no weight there, rather than NaN
@@ -67,6 +68,16 @@ def sdpa_part(
         out, log_total = weighted_values(scores, v, dropout), scores.logsumexp(-1)
     log_total = log_total.unsqueeze(-1)
     return (out, log_total) if q.shape[1] == heads else (_unfold(out, heads), _unfold(log_total, heads))
+
+
+def hide(scores: Tensor, visible: Tensor | None) -> Tensor:
+    if visible is None:
+        return scores
+    return scores.where(visible, constant(_minus_infinity, scores.dtype, scores.device))
+
+
+def _minus_infinity(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full((), -torch.inf, dtype=dtype, device=device)
 
 
 def scores_of(q: Tensor, k: Tensor, scale: float) -> Tensor:

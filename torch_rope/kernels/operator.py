@@ -1,4 +1,8 @@
-"""The kernels as one registered operator, which is how torch.compile calls them."""
+"""The kernels as one registered operator, which is how a compiled graph calls them."""
+
+import json
+from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,9 +12,9 @@ from torch_rope.kernels.call import Fused, Geometry, Norm, Rotation
 from torch_rope.kernels.replay import run_into_new
 
 library = torch.library.Library("torch_rope", "DEF")
+# Each argument costs time on every call, so the tensors are one list and the settings one string.
 library.define(
-    "rotate(Tensor[] sources, Tensor[] angles, Tensor[] weights, Tensor[] norm_inputs, SymInt offset, "
-    "int[] settings, float[] numbers, str? backend) -> Tensor[]",
+    "rotate(Tensor?[] tensors, SymInt offset, str settings) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
 )
 
@@ -19,33 +23,31 @@ def run_traced(
     q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, fused: Fused | None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Rotated q and k, and the norm weights' gradients of a fused backward pass."""
-    geometry, seq_dim, backend, inverse, _ = rotation
+    tensors, offset, spectrum = [q, k], 0, None
     if isinstance(angles, Rows):
-        tensors, offset, factor = list(angles), 0, 1.0
+        tensors += angles
     else:
-        tensors = [angles.spectrum.frequencies(q.device), *angles.tensors()]
-        offset, factor = angles.offset, angles.spectrum.factor
-    results = torch.ops.torch_rope.rotate.default(
-        [q] if k is None else [q, k],
-        tensors,
-        [] if fused is None else [fused.q.weight, fused.k.weight],
-        [] if fused is None or fused.inputs is None else list(fused.inputs),
-        offset,
-        [int(value) for value in (*geometry[:4], seq_dim, inverse, isinstance(angles, Rows))],
-        [factor] if fused is None else [factor, fused.q.eps, fused.k.eps],
-        backend,
-    )
-    backward = fused is not None and fused.inputs is not None
-    return results[0], None if k is None else results[1], results[-1] if backward else None
+        tensors += angles.positions, None if q.is_cpu else angles.spectrum.frequencies(q.device)
+        offset, spectrum = angles.offset, angles.spectrum.text
+    if fused is not None:
+        tensors += fused.q.weight, fused.k.weight, *(fused.inputs or ())
+    settings = json.dumps([rotation[:4], spectrum, fused and (fused.q.eps, fused.k.eps)])
+    results = torch.ops.torch_rope.rotate.default(tensors, offset, settings)
+    return results[0], None if k is None else results[1], results[-1] if fused and fused.inputs else None
+
+
+@lru_cache(maxsize=256)
+def _parse(settings: str) -> tuple[Rotation, Spectrum | None, Any]:
+    (geometry, *rest), spectrum, eps = json.loads(settings)
+    return Rotation(Geometry(*geometry), *rest), spectrum and Spectrum.from_text(spectrum), eps
 
 
 class _GraphSpectrum(Spectrum):
-    """Frequencies that the graph owns. Nothing is cached, since the graph may own the allocator too."""
+    """Frequencies that the graph owns. Nothing is cached, since a CUDA graph owns the allocator too."""
 
     def __init__(self, frequencies: Tensor, factor: float) -> None:
         self.shape, self.factor, self.key = tuple(frequencies.shape), factor, None
-        self._frequencies = frequencies.contiguous()
-        self.cpu_address = self._frequencies.data_ptr()
+        self.row_width, self._frequencies = 2 * self.shape[-1], frequencies.contiguous()
 
     def resident(self, device: torch.device) -> Tensor:
         return self._frequencies
@@ -53,39 +55,26 @@ class _GraphSpectrum(Spectrum):
     frequencies = resident
 
 
-def _rotate(
-    sources: list[Tensor],
-    tensors: list[Tensor],
-    weights: list[Tensor],
-    norm_inputs: list[Tensor],
-    offset: int,
-    settings: list[int],
-    numbers: list[float],
-    backend: str | None,
-) -> list[Tensor]:
-    head_dim, rotary_dim, start, interleaved, seq_dim, inverse, given_rows = settings
-    rotation = Rotation(
-        Geometry(head_dim, rotary_dim, start, bool(interleaved)), seq_dim, backend, bool(inverse)
-    )
+def _rotate(tensors: list[Any], offset: int, settings: str) -> list[Tensor]:
+    q, k, first, second, *norms = tensors
+    rotation, spectrum, eps = _parse(settings)
     angles: Angles
-    if given_rows:
-        angles = Rows(*tensors)
+    if spectrum is None:
+        angles = Rows(first, second)
     else:
-        angles = Phases(_GraphSpectrum(tensors[0], numbers[0]), tensors[1] if tensors[1:] else None, offset)
+        angles = Phases(
+            spectrum if second is None else _GraphSpectrum(second, spectrum.factor), first, offset
+        )
     fused = None
-    if weights:
-        inputs = (norm_inputs[0], norm_inputs[1]) if norm_inputs else None
-        fused = Fused(Norm(weights[0], numbers[1]), Norm(weights[1], numbers[2]), inputs)
-    results = run_into_new(sources[0], sources[1] if sources[1:] else None, angles, rotation, fused)
-    return [x for x in results if x is not None]
+    if norms:
+        fused = Fused(Norm(norms[0], eps[0]), Norm(norms[1], eps[1]), tuple(norms[2:]) or None)
+    return [x for x in run_into_new(q, k, angles, rotation, fused) if x is not None]
 
 
-def _fake_rotate(
-    sources: list[Tensor], tensors: list[Tensor], weights: list[Tensor], norm_inputs: list[Tensor], *_: object
-) -> list[Tensor]:
-    q = sources[0]
-    weight_grads = [q.new_empty(2, q.shape[-1], dtype=compute_dtype(q.dtype))] if norm_inputs else []
-    return [torch.empty_like(x) for x in sources] + weight_grads
+def _fake_rotate(tensors: list[Any], offset: int, settings: str) -> list[Tensor]:
+    q, k, _, _, *norms = tensors
+    weight_grads = [q.new_empty(2, q.shape[-1], dtype=compute_dtype(q.dtype))] if norms[2:] else []
+    return [torch.empty_like(x) for x in (q, k) if x is not None] + weight_grads
 
 
 library.impl("rotate", _rotate, "CompositeExplicitAutograd")
