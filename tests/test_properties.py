@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import torch_rope as tr
 from torch_rope.attention import pieces, rectified, scores
+from torch_rope.kernels import attend_one
 from torch_rope.kernels.overlap import check_writable
 
 BACKENDS = [name for name in ("torch", "numba", "triton") if importlib.util.find_spec(name)]
@@ -139,6 +140,44 @@ def test_any_rows_and_gradient(data):
     assert_close(
         torch.autograd.grad(out, x, grad), torch.autograd.grad(expected, x, grad), atol=1e-5, rtol=1e-5
     )
+
+
+@given(st.data())
+def test_any_sinusoidal_call(data):
+    draw = data.draw
+    dim, interleaved = draw(st.sampled_from([(2, True), (38, True), (38, False)]))
+    encoding = tr.SinusoidalEmbedding(
+        dim, interleaved=interleaved, index_offset=draw(st.sampled_from([0, 2]))
+    )
+    batch, seq = draw(st.none() | sizes), draw(sizes | st.just(66))
+    shape = off_by_one(data, (seq, dim) if batch is None else (batch, seq, dim))
+    x = draw(strided(shape, torch.float32)).requires_grad_(draw(st.booleans()))
+    rows, seq = 1 if batch is None else shape[0], shape[-2]
+    given = off_by_one(data, draw(st.sampled_from([(seq,), (1, seq), (rows, seq)])))
+    kind = draw(st.sampled_from([torch.int64, torch.int32, torch.int16, torch.float32]))
+    positions, offset = draw(st.none() | strided(given, kind)), draw(st.sampled_from([0, -40, 8150, 2**30]))
+    if shape[-1] != dim or not (positions is None or (given[-1] == seq and given[:-1] in ([], [1], [rows]))):
+        with pytest.raises(ValueError, match="expected"):
+            encoding(x, positions, offset=offset)
+        return
+    at = (torch.arange(seq) if positions is None else positions).double() + offset + encoding.index_offset
+    angles = at[..., None] * oracle.plain_frequencies(dim)
+    waves = torch.stack((angles.sin(), angles.cos()), -1 if interleaved else -2).flatten(-2)
+    for _ in range(2):  # the second call is recognised, and skips the checks
+        oracle.assert_exact(encoding(x, positions, offset=offset), (x + waves).view(shape))
+
+
+@given(st.data())
+def test_any_decode_step(data):
+    draw = data.draw
+    batch, kv_heads, keys = draw(sizes), draw(sizes), draw(st.sampled_from([128, 161]))
+    q = draw(strided(off_by_one(data, (batch, 2 * kv_heads, 1, 8)), torch.float32))
+    k, v = (draw(strided(off_by_one(data, (batch, kv_heads, keys, 8)), torch.float32)) for _ in range(2))
+    bias = draw(st.none() | strided((q.shape[0], 1, 1, k.shape[2]), torch.float32))
+    if results := attend_one(q, k, v, bias, 0.3, False):
+        k, v = (x.double().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+        weights = (q.double() @ k.mT * 0.3 + (0 if bias is None else bias)).softmax(-1)
+        oracle.assert_exact(results[0], weights @ v)
 
 
 @given(st.data())

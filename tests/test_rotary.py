@@ -118,6 +118,24 @@ def test_layouts_and_strides(qk, exact, layout, seq_dim, inplace):
         assert out is x if inplace else torch.equal(x, arrange(original))
 
 
+def test_a_recognised_call_lends_its_plan_to_no_other(backend, device):
+    rope, x = tr.RotaryEmbedding(8), torch.randn(3, 3, 3, 8, device=device)
+    ids, frequencies = torch.tensor([4, 1, 9], device=device), oracle.plain_frequencies(8)
+    for _ in range(2):
+        for given in (x, x.transpose(0, 1), x[:1], x.double(), x.clone().requires_grad_()):
+            oracle.assert_exact(rope.rotate(given, ids), oracle.rotate(given, ids, frequencies))
+            oracle.assert_exact(
+                rope(given, x[: len(given)])[0], oracle.rotate(given, torch.arange(3), frequencies)
+            )
+            across = rope.rotate(given, ids, seq_dim=1)
+            oracle.assert_exact(
+                across.transpose(1, 2), oracle.rotate(given.transpose(1, 2), ids, frequencies)
+            )
+            assert across.requires_grad == given.requires_grad
+        with pytest.raises(ValueError, match="positions has shape"):
+            rope.rotate(x, ids[:2])
+
+
 def test_long_inputs_use_every_thread_and_piece(exact, backend, device):
     seq = 150 if (backend, device) == ("triton", "cpu") else 2100
     q, k = (

@@ -99,8 +99,8 @@ class Spectrum:
                 _values_in(text, _CPU).view([int(size) for size in shape.split()]), float.fromhex(factor)
             )
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        raise TypeError("a Spectrum holds addresses; its owner copies its settings and derives it again")
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _on_device={}, cpu_address=state["_values"].buffer_info()[0])
 
     def frequencies(self, device: torch.device) -> Tensor:
         return self.resident(device) if is_eager() else self._new_tensor(device)

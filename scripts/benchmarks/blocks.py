@@ -185,3 +185,10 @@ def _qwen3(tokens: int) -> Iterator[Case]:
             torch._dynamo.mark_dynamic(tensor, 1)
         compiled = [partial(torch.compile(function, fullgraph=True), *inputs) for function in (own, stock)]
         yield f"Qwen3 block, compiled for {name}", compiled[0], {"transformers, compiled": compiled[1]}
+    torch.compiler.reset()
+    leaf = torch.randn_like(x).requires_grad_()
+    ours_trains, theirs_trains = (
+        training(partial(torch.compile(function, fullgraph=True), leaf), leaf, *block.parameters())
+        for function, block in ((own, ours), (stock, theirs))
+    )
+    yield "Qwen3 block, compiled, training", ours_trains, {"transformers, compiled": theirs_trains}

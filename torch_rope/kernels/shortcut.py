@@ -3,10 +3,11 @@
 from collections.abc import Hashable
 from typing import Any
 
+import torch
 from torch import Tensor, is_grad_enabled
 
 from torch_rope.angles import Phases, Spectrum
-from torch_rope.kernels.autograd import record
+from torch_rope.kernels.autograd import recall, remember, route
 from torch_rope.kernels.backends import forced
 from torch_rope.kernels.call import Geometry, Pair
 from torch_rope.kernels.compiled import call_operator, spell
@@ -53,7 +54,8 @@ class Shortcut:
         return find_replay(q, k, phases, (self._geometry, seq_dim, forced.backend, False, False), None, None)
 
     def _record(self, q: Tensor, k: Tensor | None, phases: Phases, replay: Replay) -> Pair:
-        return record(q, k, phases, replay.rotation, None)
+        results: Pair = _Replayed.apply(q, k, phases, replay)
+        return results
 
     def _traced(
         self, q: Tensor, k: Tensor | None, positions: Tensor | None, offset: int, seq_dim: int
@@ -63,3 +65,15 @@ class Shortcut:
         return call_operator(
             q, k, () if positions is None else (positions,), offset, self._text, seq_dim, (), ()
         )
+
+
+class _Replayed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor | None, phases: Phases, replay: Replay) -> Pair:
+        remember(ctx, phases, replay.rotation)
+        return replay.run(q, k, phases, None, None)
+
+    @staticmethod
+    def backward(ctx: Any, grad_q: Tensor, grad_k: Tensor | None) -> tuple[Tensor | None, ...]:
+        angles, inverse, _ = recall(ctx)
+        return *route(grad_q, grad_k, angles, inverse, None), None, None
