@@ -188,6 +188,23 @@ def test_compiled_dropout_drops_the_same_scores_in_both_passes():
     assert_close((torch.autograd.grad(seeded(x).sum(), x)[0] * step).sum(), change, atol=0, rtol=1e-5)
 
 
+def test_a_users_own_bias_is_traced_with_its_state():
+    class Gated(tr.ALiBi):
+        def encode_input(self, x, positions, offset):
+            self.gate = x.mean().sigmoid()
+            return x
+
+        def forward(self, q_positions, k_positions, dtype):
+            return super().forward(q_positions**2, k_positions**2, dtype=dtype) * self.gate / 100
+
+    block, x = (
+        tr.Attention(32, 4, encoding=Gated(4), causal=True),
+        torch.randn(1, 300, 32, requires_grad=True),
+    )
+    compiled = counted(block)[0](x)
+    assert_same_with_gradients([compiled], [block(x)], [x])
+
+
 def test_layers_with_their_own_biases_share_a_graph_and_keep_their_weights():
     first = make_block("t5", torch.float32)
     blocks = [first, copy.deepcopy(first), pickle.loads(pickle.dumps(first))]

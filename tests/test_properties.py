@@ -126,6 +126,10 @@ def test_any_rows_and_gradient(data):
     cos, sin = (
         draw(strided(shape, draw(st.sampled_from([torch.float32, torch.bfloat16])))) for _ in range(2)
     )
+    leaves = [
+        x,
+        *(row.requires_grad_() for row in (cos, sin) if row.dtype is x.dtype and draw(st.booleans())),
+    ]
     options = {"rotary_dim": rotary_dim, "rotary_start": start, "interleaved": interleaved}
     try:
         with tr.use_backend(draw(st.sampled_from(BACKENDS))):
@@ -138,7 +142,10 @@ def test_any_rows_and_gradient(data):
     expected = oracle.rotate_by(x, turns.angle(), interleaved, start, factor=turns.abs())
     assert_close(out, expected.float(), atol=1e-5, rtol=1e-5)
     assert_close(
-        torch.autograd.grad(out, x, grad), torch.autograd.grad(expected, x, grad), atol=1e-5, rtol=1e-5
+        torch.autograd.grad(out, leaves, grad),
+        torch.autograd.grad(expected, leaves, grad),
+        atol=1e-5,
+        rtol=1e-5,
     )
 
 

@@ -56,7 +56,7 @@ def _attend_traced(
             q, k, v = (_reorder(x, order) for x in (q, k, v))
             return _reorder(_attend_traced(q, k, v, seen._replace(real=None), None, scale, dropout), places)
         masked = not plain or seen.window is not None or (seen.causal and seen.real is not None)
-        if masked and may_call_operators() and (scorer is None or scorer._handle is not None):
+        if masked and may_call_operators() and (scorer is None or scorer._operator_handle is not None):
             from torch_rope.attention.operator import attend_opaquely
 
             parameters = [] if scorer is None else list(scorer.parameters())

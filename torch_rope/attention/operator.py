@@ -40,7 +40,7 @@ def attend_opaquely(
 ) -> Tensor:
     """`attend`, with `parameters` in place of the scorer's own."""
     inputs = [q, k, v] if scorer is None else [q, k, v, seen.positions, *parameters]
-    handle = None if scorer is None else scorer._handle
+    handle = None if scorer is None else scorer._operator_handle
     seed = torch.randint(2**62, (), device=q.device) if dropout else None
     out: Tensor = _forward(
         inputs, seen.real, seen.documents, handle, seed, seen.causal, seen.window, first_head, scale, dropout

@@ -64,7 +64,7 @@ def _needs_no_blocks(seen: Visibility, scorer: PositionEncoding | None, square: 
     """Whether SDPA can take the whole span with no mask but a row."""
     if square and seen.is_just_causal():
         return scorer is None or (
-            isinstance(scorer, XPos) and seen.positions is not None and scorer.can_span(seen.positions)
+            type(scorer) is XPos and seen.positions is not None and scorer.can_span(seen.positions)
         )
     return scorer is None and not seen.causal and seen.window is None and seen.documents is None
 

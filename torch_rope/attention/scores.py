@@ -6,8 +6,7 @@ from torch import Tensor
 from torch_rope.attention.rectified import attend_rectified
 from torch_rope.attention.sdpa import hide, sdpa
 from torch_rope.attention.visibility import Visibility, band
-from torch_rope.encodings import PositionEncoding, Rectified
-from torch_rope.encodings.biases import HeadBias
+from torch_rope.encodings import ALiBi, PositionEncoding, Rectified, T5Bias
 from torch_rope.tracing import is_readable
 
 _MIN_SLIDING_QUERIES = 96  # for fewer, the whole bias is built sooner
@@ -29,7 +28,7 @@ def attend_block(
         assert seen.positions is not None
         if isinstance(scorer, Rectified):
             return attend_rectified(q, k, v, seen, first, scorer, scale, dropout)
-        if isinstance(scorer, HeadBias) and _is_worth_sliding(seen, seen.positions, queries):
+        if type(scorer) in (ALiBi, T5Bias) and _is_worth_sliding(seen, seen.positions, queries):
             # Strides cannot be negative, so the queries go in last first.
             bias = _sliding_bias(q, k, seen, first, scorer, scale)
             return sdpa(q.flip(2), k, v, bias, scale, dropout).flip(2)
@@ -52,7 +51,7 @@ def _is_worth_sliding(seen: Visibility, positions: Tensor, queries: int) -> bool
 
 
 def _sliding_bias(
-    q: Tensor, k: Tensor, seen: Visibility, first: int, scorer: HeadBias, scale: float
+    q: Tensor, k: Tensor, seen: Visibility, first: int, scorer: PositionEncoding, scale: float
 ) -> Tensor:
     """At consecutive positions, a query's bias is the next one's, slid along by a key.
 

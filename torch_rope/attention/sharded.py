@@ -34,7 +34,7 @@ def attend_shards(
     qkv = q.to_local(), k.to_local(), v.to_local()
     if scorer is None:
         out = attend(*qkv, local, scale, None, dropout)
-    elif may_call_operators():
+    elif may_call_operators() and scorer._operator_handle is not None:
         out = attend_opaquely(*qkv, local, scale, scorer, dropout, parameters, heads[0])
     else:
         out = attend(*qkv, local, scale, with_parameters(scorer, parameters, heads[0]), dropout)

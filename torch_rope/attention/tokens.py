@@ -142,7 +142,7 @@ def _real(
 
 def sequence_lengths(positions: Tensor, seen: Visibility) -> Tensor:
     """The largest real position + 1 of each row, (batch, 1), or of each token's document, (1, keys)."""
-    ends = by_axis(positions).amax(0) + 1
+    ends = positions.amax(0) + 1
     if seen.real is not None:
         ends = ends.where(seen.real, 1)
     if seen.documents is None:
@@ -157,6 +157,7 @@ def encode_with_lengths(
 ) -> tuple[Tensor, Tensor]:
     """Under a length-dependent rule, queries and all keys share the frequencies of the present length."""
     assert positions is not None
+    positions = by_axis(positions)
     length, queries = sequence_lengths(positions, seen), q.shape[2]
     q_positions = positions.narrow(-1, positions.shape[-1] - queries, queries)
     return encoding.encode_with_length(q, q_positions, length), encoding.encode_with_length(

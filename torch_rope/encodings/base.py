@@ -33,16 +33,19 @@ class PositionEncoding(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self._register()
+        self._take_handle()
 
-    def _register(self) -> None:
-        """An operator takes no modules, so a compiled graph hands it this number instead."""
-        self._handle = None
-        if self.acts_on_scores:
+    def _take_handle(self) -> None:
+        """An operator takes no modules, so a compiled graph hands it this number instead.
+
+        A user's class gets none: it may keep state that the graph has yet to write back.
+        """
+        self._operator_handle = None
+        if self.acts_on_scores and type(self).__module__.startswith("torch_rope."):
             number = next(_numbers)
             _by_number[number] = self
             with untraced(), torch.inference_mode(False):
-                self._handle = torch.tensor(number, device="cpu")
+                self._operator_handle = torch.tensor(number, device="cpu")
 
     def check_attention(self, dim: int, num_heads: int, head_dim: int, causal: bool) -> None:
         """Raise if this encoding does not fit such an attention block."""
@@ -84,11 +87,11 @@ class PositionEncoding(nn.Module):
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_handle"}
+        return {name: value for name, value in super().__getstate__().items() if name != "_operator_handle"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._register()
+        self._take_handle()
 
     def extra_repr(self) -> str:
         values = ((name, getattr(self, name)) for name in self._settings)

@@ -27,7 +27,7 @@ def distances(q_positions: Tensor, k_positions: Tensor, *, whole: bool = False) 
     return (keys if keys.ndim == 1 else keys.unsqueeze(-2)) - widen(q_positions).unsqueeze(-1)
 
 
-class HeadBias(PositionEncoding):
+class _HeadBias(PositionEncoding):
     """A bias that depends on the head and the distance alone."""
 
     acts_on_scores = True
@@ -53,7 +53,7 @@ class HeadBias(PositionEncoding):
         return q, k, bias
 
 
-class ALiBi(HeadBias):
+class ALiBi(_HeadBias):
     """Each head subtracts its slope times the distance (Press et al. 2022). `scale` multiplies the slopes.
 
     >>> ALiBi(8)(torch.tensor([2]), torch.arange(3))[:2]
@@ -98,7 +98,7 @@ def _descents(
     return torch.exp2(steps * (-max_bias / regular)) * -scale
 
 
-class T5Bias(HeadBias):
+class T5Bias(_HeadBias):
     """A learned bias per head for each bucket of distances (Raffel et al. 2020).
 
     Near distances have a bucket each, and the rest share buckets that widen up to `max_distance`.

@@ -167,13 +167,15 @@ class _Rotate(torch.autograd.Function):
 def _row_gradients(grad: Tensor, x: Tensor, norm: Norm | None, cos: Tensor, rotation: Rotation) -> Tensor:
     """The gradients to cos and sin, as the two channels of each pair."""
     geometry, seq_dim, backend, _, compiled = rotation
+    batch, heads, seq, _ = cos.shape
+    if x.numel() == 0:
+        return cos.new_zeros(batch, heads, seq, geometry.head_dim)
     grad, x = heads_first(grad, seq_dim), heads_first(x, seq_dim)
     if x.dtype is not cos.dtype:
         grad, x = grad.to(cos.dtype), x.to(cos.dtype)
     # As complex numbers they are grad * conj(x), which is one more turn.
     by_x = Rows(*reference.pairs_of(reference.normalize(x, norm), geometry))
     products = route(grad, None, by_x, Rotation(geometry, -2, backend, True, compiled), None)[0]
-    batch, heads, seq, _ = cos.shape
     if heads not in (1, x.shape[1]):
         products = products.unflatten(1, (heads, -1)).sum(2)
     return products.sum_to_size(batch, heads, seq, geometry.head_dim)

@@ -26,7 +26,7 @@ def attend_one(
     None where the kernel cannot serve.
     """
     tensors = (q, k, v) if mask is None else (q, k, v, mask)
-    if not (is_eager() and are_plain(tensors)) or needs_grad(tensors):
+    if not (q.is_cpu and is_eager() and are_plain(tensors)) or needs_grad(tensors):
         return None
     (batch, kv_heads, keys, width), heads, dtype = k.shape, q.shape[1], q.dtype
     if keys < _MIN_KEYS or width > _MAX_WIDTH or not 0 < kv_heads <= heads <= _MAX_GROUP * kv_heads:
