@@ -311,6 +311,7 @@ def test_a_compiled_call_still_names_its_mistake():
 
 
 @pytest.mark.parametrize("total", [None, 5])
+@torch._dynamo.config.patch(capture_scalar_outputs=True)  # later releases of torch need no telling
 def test_position_builders_compile(total):
     def build(bounds, mask):
         return (

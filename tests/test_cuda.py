@@ -130,10 +130,12 @@ def test_attention_matches_the_cpu(name, window):
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+@pytest.mark.parametrize(("name", "dynamic"), [("rotary", False), ("rotary", True), ("t5", True)])
 @torch.no_grad()
-def test_compiled_attention(mode):
+def test_compiled_attention(mode, name, dynamic):
+    """Only a length that is long or unknown reaches our operators."""
     torch.compiler.reset()
-    block, x = make_block("rotary", torch.float32).cuda(), randn(2, 50, 32)
-    compiled = torch.compile(block, fullgraph=True, mode=mode)
+    block, x = make_block(name, torch.float32).cuda(), randn(2, 50, 32)
+    compiled = torch.compile(block, fullgraph=True, mode=mode, dynamic=dynamic)
     for _ in range(3):
         assert_close(compiled(x), block(x), atol=1e-4, rtol=1e-3)

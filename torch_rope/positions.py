@@ -7,13 +7,8 @@ import torch
 from torch import Tensor
 
 from torch_rope.checks import check_int
-from torch_rope.position_inputs import (
-    check_mask,
-    count_real,
-    document_bounds,
-    document_positions,
-    join_ranges,
-)
+from torch_rope.documents import document_bounds, document_positions, join_ranges
+from torch_rope.position_inputs import check_mask, count_real
 
 __all__ = [
     "grid_positions",

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
 
 from torch_rope.tracing import distributed_like
 
@@ -15,11 +15,11 @@ def spans(x: DTensor) -> list[Span]:
     """Where this rank's shard lies in each dimension."""
     held, mesh = [(0, size) for size in x.shape], x.device_mesh
     for axis, place in enumerate(x.placements):
-        if type(place) is Shard:
+        if isinstance(place, Shard) and not isinstance(place, _StridedShard):
             start, size = held[place.dim]
             share = (size + mesh.size(axis) - 1) // mesh.size(axis)  # as torch.chunk cuts it
-            first = torch.sym_min(share * mesh.get_local_rank(axis), size)
-            held[place.dim] = start + first, torch.sym_min(share, size - first)
+            first = min(share * mesh.get_local_rank(axis), size)
+            held[place.dim] = start + first, min(share, size - first)
         elif not (place.is_replicate() or place.is_partial()):
             raise ValueError(
                 f"placements {x.placements} must be plain shards or replicas; redistribute first"

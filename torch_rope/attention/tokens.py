@@ -8,17 +8,9 @@ from torch import Tensor
 from torch_rope.attention.cache import KVCache
 from torch_rope.attention.visibility import Visibility
 from torch_rope.checks import describe
+from torch_rope.documents import document_bounds, document_ids, document_positions
 from torch_rope.encodings import PositionEncoding
-from torch_rope.position_inputs import (
-    by_axis,
-    check_mask,
-    check_positions,
-    count_real,
-    document_bounds,
-    document_ids,
-    document_positions,
-    resolve_positions,
-)
+from torch_rope.position_inputs import by_axis, check_mask, check_positions, count_real, resolve_positions
 from torch_rope.tracing import is_eager
 
 
