@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from benchmarks.harness import steady_allocator
 from transformers import AutoModelForCausalLM
 
 from torch_rope import extend_context, patch
@@ -76,6 +77,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=8.0, help="for each row")
     parser.add_argument("--rectified", type=int, metavar="LENGTH", help="taken as 4x the trained length")
     options = parser.parse_args()
+    steady_allocator()
     print(f"{options.dtype}, {torch.get_num_threads()} threads\n")
     print("| Model | Work | Stock, ms | Ours, ms | Ours / stock |\n|---|---|---|---|---|")
     for name in options.models:

@@ -72,6 +72,7 @@ def plain(device: str, sizes: list[int], backward: bool) -> None:
         "pairs",
         "offset",
         "ids",
+        *["in place"] * (not backward),
         "transformers",
         "compiled",
         *OTHER_PEERS[device],
@@ -89,7 +90,10 @@ def plain(device: str, sizes: list[int], backward: bool) -> None:
             **against_transformers(peers.transformers(rope, ids, dtype)),
             **others,
         }
-        times = race(as_calls(rotations, q, k) | {"copy": copies(q, k)}, device, flush=tokens > 1)
+        calls = as_calls(rotations, q, k) | {"copy": copies(q, k)}
+        if not backward:
+            calls["in place"] = partial(rope, q.clone(), k.clone(), ids, inplace=True)
+        times = race(calls, device, flush=tokens > 1)
         ours = max(times["offset"], times["ids"])
         row = {"tokens": tokens, "dtype": dtype, "pairs": "adjacent" if interleaved else "halves"}
         best_other = {"x best other": min(times[name] for name in others) / ours} if others else {}

@@ -38,30 +38,33 @@ class Tokens:
         real = self.real
         if self.cache is not None:
             if positions is not None:
-                by_row = (
-                    positions.transpose(0, 1).unsqueeze(-1)
-                    if positions.ndim == 3
-                    else positions.view(*positions.shape[:-1], 1, seq, 1)
-                )
-                new = [*new, self.cache.promote_last(by_row.expand(batch, encoding.num_axes, seq, 1))]
+                new = [*new, self.cache.promote_last(_as_held(positions, batch, encoding.num_axes))]
             recorded = torch.is_grad_enabled() and any(
                 x.requires_grad for x in (q, *new, *encoding.parameters())
             )
             new = self.cache.append(new, Visibility(causal, window, real).reach(trailing=True), recorded)
             self.cache.real = real
             if positions is not None:
-                held = new.pop()
-                positions = (
-                    held.view(batch, held.shape[2])
-                    if encoding.num_axes == 1
-                    else held[..., 0].transpose(0, 1)
-                )
+                positions = _from_held(new.pop())
             if real is not None:
                 real = real.narrow(1, real.shape[1] - new[0].shape[2], new[0].shape[2])
         if positions is None:
             return new, Visibility(causal, window, real, self.documents), None
         first_axis = positions if positions.ndim == 2 else positions[0 if positions.ndim == 3 else None]
         return new, Visibility(causal, window, real, self.documents, first_axis), positions
+
+
+def _as_held(positions: Tensor, batch: int, axes: int) -> Tensor:
+    """As (batch, axes, seq, 1), so that the cache can treat them like keys."""
+    seq = positions.shape[-1]
+    if positions.ndim == 3:
+        return positions.transpose(0, 1).unsqueeze(-1).expand(batch, axes, seq, 1)
+    return positions.view(*positions.shape[:-1], 1, seq, 1).expand(batch, axes, seq, 1)
+
+
+def _from_held(held: Tensor) -> Tensor:
+    batch, axes, keys, _ = held.shape
+    return held.view(batch, keys) if axes == 1 else held[..., 0].transpose(0, 1)
 
 
 def locate(

@@ -153,12 +153,8 @@ class RotaryEmbedding(PositionEncoding):
         """
         if k is None:
             raise TypeError("k is None; to rotate one tensor, call rotate(x)")
-        plain = not inplace and q_norm is None and k_norm is None
-        if (
-            plain
-            and (shortcut := self._shortcut)
-            and (results := shortcut.run(q, k, positions, offset, seq_dim))
-        ):
+        shortcut = self._shortcut if not inplace and q_norm is None and k_norm is None else None
+        if shortcut and (results := shortcut.run(q, k, positions, offset, seq_dim)):
             return results
         angles = self._angles(q, positions, offset, seq_dim, length)
         norms = None if q_norm is None and k_norm is None else (_norm("q", q_norm, q), _norm("k", k_norm, k))
@@ -175,11 +171,8 @@ class RotaryEmbedding(PositionEncoding):
         length: Length | None = None,
     ) -> Tensor:
         """Rotate one tensor, for queries and keys of different lengths."""
-        if (
-            not inplace
-            and (shortcut := self._shortcut)
-            and (results := shortcut.run(x, None, positions, offset, seq_dim))
-        ):
+        shortcut = None if inplace else self._shortcut
+        if shortcut and (results := shortcut.run(x, None, positions, offset, seq_dim)):
             return results[0]
         self._require_length("rotate", length)
         angles = self._angles(x, positions, offset, seq_dim, length)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_rope.angles import Phases
-from torch_rope.kernels.backends import choose, forced
+from torch_rope.kernels.backends import numba_serves
 from torch_rope.kernels.call import FLOAT_DTYPES, Pair, Rotation
 from torch_rope.kernels.launch import launch_for
 from torch_rope.kernels.replay import Replay, new_replay
@@ -22,13 +22,11 @@ class AddWaves(Shortcut):
 
     def _plan(self, q: Tensor, k: Tensor | None, phases: Phases, seq_dim: int) -> Replay | None:
         tensors = (q, *phases.tensors())
-        if not (
-            are_plain(tensors) and q.is_cpu and q.dtype in FLOAT_DTYPES and q.ndim in (2, 3) and q.numel()
-        ):
+        if not (are_plain(tensors) and q.is_cpu and q.dtype in FLOAT_DTYPES and q.ndim in (2, 3)):
             return None
-        if q.shape[-1] != self._geometry.head_dim or q.stride(-1) != 1 or phases.prepare(q) is not phases:
+        if q.numel() == 0 or q.shape[-1] != self._geometry.head_dim or q.stride(-1) != 1:
             return None
-        if forced.backend not in (None, "numba") or choose(q, None) != "numba":
+        if phases.prepare(q) is not phases or not numba_serves(q):
             return None
         # The launch reads nothing but addresses, so later calls need no dimension of heads.
         out, rotation = torch.empty_like(q), Rotation(self._geometry, -2, "numba", False)
@@ -38,9 +36,8 @@ class AddWaves(Shortcut):
 
     def _record(self, q: Tensor, k: Tensor | None, phases: Phases, replay: Replay) -> Pair:
         spectrum, positions, start = phases
-        if (
-            positions is None and q.itemsize >= 4
-        ):  # torch's sum is as fast, and its backward pass needs no Python
+        # Without widening or gathering, torch's sum is as fast, and its backward pass needs no Python.
+        if positions is None and q.itemsize >= 4:
             seq = q.shape[-2]
             if (table := spectrum.table(start, seq, q.device, q.dtype)) is not None:
                 return q + table[start : start + seq], None

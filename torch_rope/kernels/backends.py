@@ -56,6 +56,11 @@ def backend_for(x: Tensor) -> str:
     return choose(x, forced.backend)
 
 
+def numba_serves(x: Tensor) -> bool:
+    """For the work that only Numba has a kernel for, which any other backend leaves to torch."""
+    return forced.backend in (None, "numba") and choose(x, None) == "numba"
+
+
 def choose(x: Tensor, requested: str | None) -> str:
     name = requested or kernel_for(x)
     obstacle = load(name).obstacle(x)

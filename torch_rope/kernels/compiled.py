@@ -33,6 +33,13 @@ def spell(geometry: Geometry, spectrum: Spectrum | None) -> str:
     return f"{__version__}|{fields}|{spectrum.text if spectrum else ''}"
 
 
+def _read(text: str) -> tuple[Geometry, Spectrum | None]:
+    _, fields, spectrum = text.split("|")
+    head_dim, rotary_dim, start, interleaved, _ = map(int, fields.split())
+    geometry = Geometry(head_dim, rotary_dim, start, bool(interleaved))
+    return geometry, Spectrum.from_text(spectrum) if spectrum else None
+
+
 def rotate_compiled(
     q: Tensor, k: Tensor | None, angles: Angles, geometry: Geometry, seq_dim: int, norms: Norms | None
 ) -> Pair:
@@ -67,23 +74,14 @@ def _take_apart(
     eps: list[float],
     backend: str | None,
 ) -> list[Tensor]:
-    _, fields, spectrum = text.split("|")
-    head_dim, rotary_dim, start, interleaved, _ = map(int, fields.split())
-    angles = (
-        Phases(Spectrum.from_text(spectrum), given[0] if given else None, offset)
-        if spectrum
-        else Rows(*given)
-    )
-    norms = [
-        None if weight is None else Norm(weight, value) for weight, value in zip(weights, eps, strict=True)
-    ]
-    pair = (norms[0], norms[1]) if norms else None
+    geometry, spectrum = _read(text)
+    angles = Rows(*given) if spectrum is None else Phases(spectrum, given[0] if given else None, offset)
+    norms = [None if weight is None else Norm(weight, eps[side]) for side, weight in enumerate(weights)]
     small = is_known(batch_and_seq(q, seq_dim)[1] == 1) or is_known(q.numel() <= _MAX_FUSED_ELEMENTS)
     compiled = not is_eager() and (backend or ("torch" if small else kernel_for(q))) != "torch"
-    rotation = Rotation(
-        Geometry(head_dim, rotary_dim, start, bool(interleaved)), seq_dim, backend, False, compiled
-    )
-    return [x for x in route(q, k, angles, rotation, pair) if x is not None]
+    rotation = Rotation(geometry, seq_dim, backend, False, compiled)
+    results = route(q, k, angles, rotation, (norms[0], norms[1]) if norms else None)
+    return [x for x in results if x is not None]
 
 
 library.impl("rotary", _take_apart, "CompositeImplicitAutograd")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_rope.kernels.backends import choose, forced
+from torch_rope.kernels.backends import numba_serves
 from torch_rope.kernels.call import needs_grad
 from torch_rope.kernels.cpu_system import as_function, available_threads, run_on_threads
 from torch_rope.tracing import are_plain, is_eager
@@ -35,11 +35,7 @@ def attend_one(
         return None
     if dtype not in _DTYPES or k.dtype is not dtype or v.dtype is not dtype:
         return None
-    if (
-        forced.backend not in (None, "numba")
-        or not all(x.is_cpu for x in tensors)
-        or choose(q, None) != "numba"
-    ):
+    if not all(x.is_cpu for x in tensors) or not numba_serves(q):
         return None
     if mask is not None:
         mask = torch.where(mask, 0.0, -torch.inf) if mask.dtype is torch.bool else mask

@@ -41,9 +41,8 @@ class Shortcut:
         settings = (seq_dim, forced.backend, k is None, positions is None)
         replay = self._latest.get(settings)
         if replay is None or not replay.matches(*tensors):
-            if getattr(positions, "requires_grad", False) or not (
-                replay := self._plan(q, k, phases, seq_dim)
-            ):
+            trained = getattr(positions, "requires_grad", False)
+            if trained or not (replay := self._plan(q, k, phases, seq_dim)):
                 return None
             self._latest[settings] = replay
         if replay.requires_grad and is_grad_enabled():
@@ -62,9 +61,8 @@ class Shortcut:
     ) -> Pair | None:
         if not may_call_operators() or (positions is not None and positions.requires_grad):
             return None
-        return call_operator(
-            q, k, () if positions is None else (positions,), offset, self._text, seq_dim, (), ()
-        )
+        given = () if positions is None else (positions,)
+        return call_operator(q, k, given, offset, self._text, seq_dim, (), ())
 
 
 class _Replayed(torch.autograd.Function):
