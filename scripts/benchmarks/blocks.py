@@ -39,11 +39,11 @@ class ByHand(nn.Module):
 
 def _rotation(tokens: int) -> Callable[..., tuple[Tensor, Tensor]]:
     """transformers' rotation of q and k, with rows from a table."""
-    cos, sin = (row.repeat(1, 2) for row in tr.RotaryEmbedding(32).cos_sin(torch.arange(tokens)))
+    cos, sin = (row.repeat(1, 2) for row in tr.RotaryEmbedding(32).cos_sin(torch.arange(2 * tokens)))
 
     def rotate(q: Tensor, k: Tensor, ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
         return apply_rotary_pos_emb(
-            q, k, *((cos, sin) if ids is None else (cos[ids], sin[ids])), unsqueeze_dim=-3
+            q, k, *([row[: q.shape[2]] if ids is None else row[ids] for row in (cos, sin)]), unsqueeze_dim=-3
         )
 
     return rotate
@@ -71,7 +71,7 @@ def _masks(tokens: int) -> Iterator[Case]:
         return sdpa(*rotate(q, k, torch.arange(tokens) - bounds[ids]), v, (ids == ids[:, None]).tril())
 
     def banded(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return sdpa(*rotate(q, k), v, _causal(tokens).triu(-95))
+        return sdpa(*rotate(q, k), v, _causal(q.shape[2]).triu(-95))
 
     def padded(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return sdpa(*rotate(q, k, mask.cumsum(-1) - 1), v, _causal(tokens) & mask.bool())
@@ -86,6 +86,14 @@ def _masks(tokens: int) -> Iterator[Case]:
             peer: training(partial(ByHand(owner, attend), x), *leaves) for peer, attend in peers.items()
         }
         yield f"{name}, training", training(partial(owner, x, **options), *leaves), theirs
+
+    torch.compiler.reset()
+    torch._dynamo.mark_dynamic(x, 1)
+    ours, dense = (
+        training(partial(torch.compile(module, fullgraph=True), x), x, *windowed.parameters())
+        for module in (windowed, ByHand(windowed, banded))
+    )
+    yield "windowed, training, compiled for any length", ours, {"a dense mask, compiled": dense}
 
 
 def _scores(tokens: int) -> Iterator[Case]:
@@ -165,7 +173,11 @@ def _qwen3(tokens: int) -> Iterator[Case]:
         return ours(x, attention_mask=mask)
 
     yield "Qwen3 block", partial(ours, x), {"transformers": partial(stock, x)}
-    cache, their_cache, rows = tr.KVCache(), transformers.DynamicCache(), rotary(x, torch.tensor([[tokens]]))
+    cache, their_cache, rows = (
+        tr.KVCache(tokens + 1),
+        transformers.DynamicCache(),
+        rotary(x, torch.tensor([[tokens]])),
+    )
     ours(x, cache=cache)
     theirs(x, rotary(x, torch.arange(tokens)[None]), None, their_cache)
     held, new = (their_cache.layers[0].keys, their_cache.layers[0].values), x[:, :1].clone()
@@ -175,6 +187,12 @@ def _qwen3(tokens: int) -> Iterator[Case]:
         return theirs(new, rows, None, their_cache)[0]
 
     yield "Qwen3 block, decode", partial(our_step, ours, new, cache), {"transformers": their_step}
+    torch.compiler.reset()
+    step, stock_step = (
+        partial(our_step, torch.compile(ours, fullgraph=True), new, cache),
+        torch.compile(their_step),
+    )
+    yield "Qwen3 block, decode, compiled", step, {"transformers, compiled": stock_step}
     for name, dynamic, inputs in (
         ("one length", False, (x,)),
         ("any length", True, (x,)),

@@ -48,6 +48,8 @@ def _attend_traced(
     dropout: float,
 ) -> Tensor:
     queries, keys = q.shape[2], k.shape[2]
+    if seen.window is not None and is_known(keys <= seen.window):
+        seen = seen._replace(window=None)
     if queries != 1 and not is_known(keys <= block_size(q)):
         plain = scorer is None and seen.documents is None
         if plain and seen.causal and seen.real is not None and is_known(queries == keys):
