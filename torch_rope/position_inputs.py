@@ -32,7 +32,7 @@ def check_mask(attention_mask: Tensor) -> bool:
 
 def count_real(attention_mask: Tensor) -> Tensor:
     """For a checked mask, the number of real tokens before each real token, and 0 at padding."""
-    binary = attention_mask.dtype is torch.int64 and is_readable(attention_mask)
+    binary = attention_mask.dtype is torch.int64 and attention_mask.is_cpu and is_eager()
     real = attention_mask if binary else attention_mask.bool().long()
     return real.cumsum(-1).sub_(real).mul_(real)
 

@@ -54,14 +54,14 @@ def is_distributed(x: Tensor) -> bool:
 
 def is_readable(x: Tensor) -> bool:
     """Whether the values of `x` can be looked at without waiting for a device or breaking a graph."""
-    return x.is_cpu and can_wait_for(x)
+    return x.is_cpu and is_eager() and type(x) in PLAIN_TYPES and _has_storage(x)
 
 
 def can_wait_for(x: Tensor) -> bool:
     """Whether the values of `x` can be looked at, if need be after waiting for its device."""
-    if not (is_eager() and type(x) in PLAIN_TYPES and _has_storage(x)):
-        return False
-    return x.is_cpu or not (x.is_meta or is_capturing(x.device))
+    if x.is_cpu:
+        return is_readable(x)
+    return is_eager() and are_plain((x,)) and not x.is_meta and not is_capturing(x.device)
 
 
 def is_capturing(device: torch.device) -> bool:

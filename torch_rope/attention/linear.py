@@ -51,22 +51,21 @@ class LinearAttention(SelfAttention):
         q, k, v = (
             split_heads(project(x), self.head_dim) for project in (self.q_proj, self.k_proj, self.v_proj)
         )
-        # Sums over a long sequence outgrow half precision.
+        dtype, wide = v.dtype, compute_dtype(v.dtype)  # sums over a long sequence outgrow half precision
+        short = is_eager() and x.shape[1] <= _CHUNK and tokens.cache is None and tokens.documents is None
         casting = not x.is_meta and torch.is_autocast_enabled(x.device.type)
         with torch.autocast(x.device.type, enabled=False) if casting else nullcontext():
-            wide = compute_dtype(v.dtype)
-            if v.dtype is wide:
-                return self._weighted_mean(q, k, v, tokens, encoding)
-            return self._weighted_mean(q.to(wide), k.to(wide), v.to(wide), tokens, encoding).to(v.dtype)
+            if not short or dtype is not wide:
+                q, k, v = (side.contiguous().to(wide) for side in (q, k, v))
+            q, k = F.elu(q) + 1, F.elu(k) + 1
+            out = self._weighted_mean(q, k, v, tokens, encoding, short)
+        return out if dtype is wide else out.to(dtype)
 
     def _weighted_mean(
-        self, q: Tensor, k: Tensor, v: Tensor, tokens: Tokens, encoding: PositionEncoding
+        self, q: Tensor, k: Tensor, v: Tensor, tokens: Tokens, encoding: PositionEncoding, short: bool
     ) -> Tensor:
+        """A `short` call fits one chunk, and needs no running sums."""
         seq, cache = q.shape[2], tokens.cache
-        short = is_eager() and seq <= _CHUNK and cache is None and tokens.documents is None
-        if not short:
-            q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-        q, k = F.elu(q) + 1, F.elu(k) + 1
         if tokens.real is not None:
             k = k * tokens.real[:, None, tokens.real.shape[1] - seq :, None]
         turned_q, turned_k = encoding.encode_qk(q, k, tokens.positions, tokens.offset)
