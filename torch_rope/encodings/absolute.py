@@ -29,9 +29,6 @@ class AbsoluteEncoding(PositionEncoding):
             offset = 0
         elif positions is not None:
             check_positions(positions, *_batch_and_seq(x), self.num_axes)
-        return self._encode(x, positions, offset)
-
-    def _encode(self, x: Tensor, positions: Tensor | None, offset: int) -> Tensor:
         rows = self._consecutive_rows(offset, x) if positions is None and is_eager() else None
         if rows is not None:
             total = x + distributed_like(rows, x)

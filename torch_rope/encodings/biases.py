@@ -123,9 +123,11 @@ class T5Bias(_HeadBias):
 
     def buckets(self, distance: Tensor) -> Tensor:
         """The bucket of each key position minus query position."""
-        settings = self.num_buckets, self.max_distance, self.bidirectional
         reach = self.max_distance
-        return constant(_buckets, *settings, distance.device)[distance.clamp(-reach, reach) + reach]
+        return self._bucket_table(distance.device)[distance.clamp(-reach, reach) + reach]
+
+    def _bucket_table(self, device: torch.device) -> Tensor:
+        return constant(_buckets, self.num_buckets, self.max_distance, self.bidirectional, device)
 
     def forward(
         self, q_positions: Tensor, k_positions: Tensor, *, dtype: torch.dtype | None = None
@@ -133,8 +135,7 @@ class T5Bias(_HeadBias):
         """The bias, (..., heads, queries, keys), for positions of shape (..., queries) and (..., keys)."""
         reach = self.max_distance
         index = distances(q_positions, k_positions, whole=True).clamp(-reach, reach).add_(reach)
-        buckets = constant(_buckets, self.num_buckets, reach, self.bidirectional, index.device)
-        by_distance = self.weight.index_select(0, buckets).T.unsqueeze(1)
+        by_distance = self.weight.index_select(0, self._bucket_table(index.device)).T.unsqueeze(1)
         return _look_up(by_distance if dtype in (None, by_distance.dtype) else by_distance.to(dtype), index)
 
 

@@ -165,7 +165,7 @@ class Frequencies:
         values = self.scaled(positions.device, length, learned)
         axes, batch, seq = positions.shape
         if self.num_axes == 1 and not self._per_head:
-            values = values if values.ndim == 1 else values.flatten(-3 if values.ndim == 5 else 0)
+            values = values if values.ndim == 1 else values.flatten(-3)
             return exact_cos_sin(positions.view(batch, seq, 1), values, factor, dtype, False)
         values = values.view(*[1] * (5 - values.ndim), *values.shape)  # (batch, seq, axes, heads, pairs)
         if self._axis_of_pair is not None:

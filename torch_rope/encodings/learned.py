@@ -70,9 +70,8 @@ class _LearnedTable(AbsoluteEncoding):
             # A negative index would wrap around or reach the reserved rows; past the end, torch raises.
             indices = indices.where(indices >= 0, self.max_positions)
         elif indices.numel() and (self.index_offset or not indices.is_cpu):
-            self._check_range(
-                *map(int, indices.aminmax())
-            )  # on a GPU this waits, which beats a device assert
+            # On a GPU this waits, which beats a device assert.
+            self._check_range(*map(int, indices.aminmax()))
         try:
             shifted = indices + self.index_offset if self.index_offset else indices
             return torch.embedding(weight, distributed_like(shifted, weight))

@@ -27,12 +27,19 @@ from torch_rope.kernels.replay import find_replay, run_into_new
 from torch_rope.tracing import are_plain, is_distributed, is_eager
 
 
-def route(q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, norms: Norms | None) -> Pair:
+def route(
+    q: Tensor,
+    k: Tensor | None,
+    angles: Angles,
+    rotation: Rotation,
+    norms: Norms | None,
+    k_out: Tensor | None = None,
+) -> Pair:
     """Use a backend where the tensors allow it, and the definition where they do not."""
-    if is_eager() and (replay := find_replay(q, k, angles, rotation, norms, None)):
+    if is_eager() and (replay := find_replay(q, k, angles, rotation, norms, k_out)):
         if replay.requires_grad and torch.is_grad_enabled():
-            return record(q, k, angles, rotation, fuse(norms))
-        return replay.run(q, k, angles, fuse(norms), None)
+            return _record(q, k, angles, rotation, fuse(norms))
+        return replay.run(q, k, angles, fuse(norms), k_out)
     check_call(q, k, angles, rotation, norms)
     if is_distributed(q):
         from torch_rope.kernels.sharded import rotate_shards
@@ -45,7 +52,7 @@ def route(q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, norms
         q_norms, k_norms = (None if norm is None else (norm, norm) for norm in norms or (None, None))
         return route(q, None, angles, rotation, q_norms)[0], route(k, None, angles, rotation, k_norms)[0]
     if needs_grad(tensors):
-        return record(q, k, angles, rotation, fuse(norms))
+        return _record(q, k, angles, rotation, fuse(norms))
     return _launch(q, k, angles, rotation, fuse(norms))[:2]
 
 
@@ -76,7 +83,7 @@ def _rotate_by_definition(
     return q_out, k_out
 
 
-def record(q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, fused: Fused | None) -> Pair:
+def _record(q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, fused: Fused | None) -> Pair:
     """Launch a backend on a checked call, and tell autograd."""
     trained: tuple[Tensor | None, ...] = (None, None)
     if isinstance(angles, Rows) and needs_grad(angles):

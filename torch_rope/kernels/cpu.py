@@ -16,6 +16,7 @@ from torch_rope.kernels.call import Example, Fused, Launch, angle_strides, broad
 from torch_rope.kernels.cpu_kernel import Job, Layout, NormJob, Side, Strides
 from torch_rope.kernels.cpu_math import Variant
 from torch_rope.kernels.cpu_system import (
+    ELEMENTS_PER_THREAD,
     FRESH_MAPPING_BYTES,
     as_function,
     available_threads,
@@ -24,7 +25,6 @@ from torch_rope.kernels.cpu_system import (
 )
 from torch_rope.kernels.intrinsics import flatten, packer
 
-_ELEMENTS_PER_THREAD = 2**15
 _ANGLES_WORTH_A_TABLE = 2048  # fewer are computed sooner than the table is found
 
 
@@ -53,7 +53,7 @@ def prepare(example: Example) -> Launch:
     kernel = cpu_kernel.compile_kernel(variant)
     run_here = as_function(kernel.address)
 
-    most_threads = sum(x.numel() for x in example.sources) // _ELEMENTS_PER_THREAD
+    most_threads = sum(x.numel() for x in example.sources) // ELEMENTS_PER_THREAD
     # Long tiles give long runs of memory, and their count is a multiple of the threads, so that all finish together.
     team = max(min(torch.get_num_threads(), most_threads), 1)
     tiles = -(-seq // cpu_kernel.largest_tile(variant))

@@ -9,14 +9,23 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numba
-import numpy
 import torch
 from numba import types
 
 from torch_rope.angles import compute_dtype
 from torch_rope.kernels.cpu_math import Variant, emit_head, emit_row
 from torch_rope.kernels.cpu_system import thread_count, thread_index
-from torch_rope.kernels.intrinsics import address_of, emitter, reader, stack_array
+from torch_rope.kernels.intrinsics import (
+    address_of,
+    emitter,
+    flatten,
+    read_float32,
+    read_float64,
+    read_int32,
+    read_int64,
+    reader,
+    stack_array,
+)
 
 MAX_TILE = 256
 _ROW_BYTES_PER_TILE = 2**17
@@ -77,10 +86,8 @@ class NormJob(NamedTuple):
 
 
 _read_job, _read_norms, _read_layout = reader(Job()), reader(NormJob()), reader(Layout())
-_JOB_BYTES = 8 * len(numpy.hstack(Job()))
+_JOB_BYTES = 8 * len(list(flatten(Job())))
 _NO_NORMS = NormJob()
-_read_int64, _read_int32 = reader(numpy.int64()), reader(numpy.int32())
-_read_float64, _read_float32 = reader(numpy.float64()), reader(numpy.float32())
 
 
 @numba.njit
@@ -129,13 +136,13 @@ def compile_kernel(variant: Variant) -> Any:
                 for axis in range(num_axes):
                     address = job.positions + at + axis * angle_strides.head
                     if kind >= _FLOAT64:
-                        value = _read_float64(address) if kind == _FLOAT64 else _read_float32(address)
+                        value = read_float64(address) if kind == _FLOAT64 else read_float32(address)
                         # Any NaN becomes the usual one, which survives rounding to bfloat16.
                         position[axis] = math.nan if math.isnan(value) else value + job.offset
                         continue
                     index = first + slot
                     if kind != _NO_POSITIONS:
-                        index = _read_int64(address) if kind == _INT64 else _read_int32(address)
+                        index = read_int64(address) if kind == _INT64 else read_int32(address)
                     index += job.offset
                     position[axis] = index
                 if 0 <= index < job.table_rows:

@@ -17,6 +17,7 @@ from torch_rope.kernels.backends import IMPORTING_PROCESS
 
 # Smaller blocks come from memory that malloc already holds; larger ones are mapped afresh on each call.
 FRESH_MAPPING_BYTES = 2**24
+ELEMENTS_PER_THREAD = 2**15  # less work is not worth waking a thread for
 
 
 def _function(name: str, result: Any, *arguments: Any) -> Any:

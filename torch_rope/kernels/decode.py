@@ -8,13 +8,12 @@ from torch import Tensor
 
 from torch_rope.kernels.backends import numba_serves
 from torch_rope.kernels.call import needs_grad
-from torch_rope.kernels.cpu_system import as_function, available_threads, run_on_threads
+from torch_rope.kernels.cpu_system import ELEMENTS_PER_THREAD, as_function, available_threads, run_on_threads
 from torch_rope.tracing import are_plain, is_eager
 
 _MIN_KEYS = 128  # fewer are not worth compiling a kernel for
 _MAX_GROUP = 8  # more queries for each key make it a matrix product
 _MAX_WIDTH = 512
-_ELEMENTS_PER_THREAD = 2**15
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -46,7 +45,7 @@ def attend_one(
     out = q.new_empty(batch, heads, 1, width)
     log_totals = q.new_empty(batch, heads, 1, 1, dtype=torch.float32) if with_totals else None
     address, run_here, pack = _kernel(dtype, heads // kv_heads, width)
-    threads = min(available_threads(), batch * kv_heads, k.numel() // _ELEMENTS_PER_THREAD)
+    threads = min(available_threads(), batch * kv_heads, k.numel() // ELEMENTS_PER_THREAD)
     job = pack(
         batch,
         kv_heads,

@@ -15,7 +15,13 @@ from numba import types
 from numba.core import cgutils
 
 from torch_rope.kernels.cpu_system import thread_count, thread_index
-from torch_rope.kernels.intrinsics import address_of, emitter, reader, stack_array
+from torch_rope.kernels.intrinsics import (
+    address_of,
+    emitter,
+    read_float32,
+    reader,
+    stack_array,
+)
 from torch_rope.kernels.simd import INT32, INT64, Memory, Sum, Vector, chunks
 
 _TILE = 32
@@ -55,7 +61,6 @@ class Job(NamedTuple):
 
 
 _read_job = reader(Job())
-_read_float32 = reader(numpy.float32())
 
 
 @cache
@@ -99,7 +104,7 @@ def compile_kernel(variant: Variant) -> Any:
                         batch * mask.batch + (kv_head * group + member) * mask.head + first
                     )
                     for slot in range(count if mask.address else 0):
-                        scores[member * _TILE + slot] += _read_float32(added + 4 * slot)
+                        scores[member * _TILE + slot] += read_float32(added + 4 * slot)
                     for slot in range(count, _TILE):
                         scores[member * _TILE + slot] = -math.inf
                 weigh((address_of(scores), address_of(tops), address_of(totals), address_of(sums)))

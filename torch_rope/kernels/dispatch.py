@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 
 from torch_rope.angles import Angles
-from torch_rope.kernels.autograd import recall, record, remember, route
+from torch_rope.kernels.autograd import recall, remember, route
 from torch_rope.kernels.backends import forced
 from torch_rope.kernels.call import (
     Geometry,
@@ -22,7 +22,6 @@ from torch_rope.kernels.call import (
 from torch_rope.kernels.compiled import rotate_compiled
 from torch_rope.kernels.launch import run
 from torch_rope.kernels.overlap import check_writable
-from torch_rope.kernels.replay import find_replay
 from torch_rope.tracing import are_plain, is_eager, may_call_operators
 
 
@@ -37,17 +36,12 @@ def rotate(
     k_out: Tensor | None = None,
 ) -> Pair:
     """Rotate q, and k if given. Where a kernel can write k straight into `k_out`, that is what it returns."""
-    if inplace:
-        return _rotate_in_place(q, k, angles, Rotation(geometry, seq_dim, forced.backend, False), norms)
-    if is_eager():
-        replay = find_replay(q, k, angles, (geometry, seq_dim, forced.backend, False, False), norms, k_out)
-        if replay is not None:
-            if replay.requires_grad and is_grad_enabled():
-                return record(q, k, angles, replay.rotation, norms and fuse(norms))
-            return replay.run(q, k, angles, norms and fuse(norms), k_out)
-    elif may_call_operators():
+    if not inplace and may_call_operators():
         return rotate_compiled(q, k, angles, geometry, seq_dim, norms)
-    return route(q, k, angles, Rotation(geometry, seq_dim, forced.backend, False), norms)
+    rotation = Rotation(geometry, seq_dim, forced.backend, False)
+    if inplace:
+        return _rotate_in_place(q, k, angles, rotation, norms)
+    return route(q, k, angles, rotation, norms, k_out)
 
 
 def _rotate_in_place(

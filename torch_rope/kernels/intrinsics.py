@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numba
+import numpy
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -58,3 +59,5 @@ def _pointer_to_int(context: Any, builder: ir.IRBuilder, signature: Any, args: A
 
 
 address_of: Any = intrinsic(lambda typing, pointer: (types.int64(pointer), _pointer_to_int))
+read_int64, read_int32 = reader(numpy.int64()), reader(numpy.int32())
+read_float64, read_float32 = reader(numpy.float64()), reader(numpy.float32())

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards, _empty_strided_cpu  # type: ignore[attr-defined]
 
 from torch_rope.angles import Angles
-from torch_rope.kernels.call import Fused, Launch, Norms, Pair, Rotation, fuse, share_a_launch
+from torch_rope.kernels.call import Fused, Launch, Norms, Pair, Rotation, fuse, share_a_launch, tensors_of
 from torch_rope.kernels.launch import launch_for, run
 from torch_rope.tracing import are_plain
 
@@ -54,18 +54,16 @@ def find_replay(
     q: Tensor,
     k: Tensor | None,
     angles: Angles,
-    rotation: tuple[Any, ...],
+    rotation: Rotation,
     norms: Norms | None,
     k_out: Tensor | None,
 ) -> Replay | None:
-    """In eager mode, for the fields of a `Rotation`. None unless one launch on plain tensors serves the call."""
-    tensors = ((q,) if k is None else (q, k)) + angles.tensors()
-    eps = None
+    """In eager mode. None unless one launch on plain tensors serves the call."""
+    tensors, eps = tensors_of(q, k, angles, norms), None
     if norms is not None:
         q_norm, k_norm = norms
         if q_norm is None or k_norm is None:
             return None
-        tensors += (q_norm.weight, k_norm.weight)
         eps = q_norm.eps, k_norm.eps
     if k_out is not None:
         tensors += (k_out,)
@@ -75,7 +73,7 @@ def find_replay(
             return replay
     if not (are_plain(tensors) and share_a_launch(q, k, norms) and _fits(k, k_out)):
         return None
-    replay = _plan(tensors, k, k_out, angles, Rotation(*rotation), fuse(norms))
+    replay = _plan(tensors, k, k_out, angles, rotation, fuse(norms))
     if len(_recent) >= _MAX_SETTINGS:
         _recent.clear()
     _recent[settings] = (replay, *_recent.get(settings, ())[: _MAX_CALLS_PER_SETTING - 1])

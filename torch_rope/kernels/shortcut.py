@@ -9,7 +9,7 @@ from torch import Tensor, is_grad_enabled
 from torch_rope.angles import Phases, Spectrum
 from torch_rope.kernels.autograd import recall, remember, route
 from torch_rope.kernels.backends import forced
-from torch_rope.kernels.call import Geometry, Pair
+from torch_rope.kernels.call import Geometry, Pair, Rotation
 from torch_rope.kernels.compiled import call_operator, spell
 from torch_rope.kernels.replay import Replay, find_replay
 from torch_rope.position_inputs import MAX_OFFSET, Offset
@@ -50,7 +50,7 @@ class Shortcut:
         return replay.run(q, k, phases, None, None)
 
     def _plan(self, q: Tensor, k: Tensor | None, phases: Phases, seq_dim: int) -> Replay | None:
-        return find_replay(q, k, phases, (self._geometry, seq_dim, forced.backend, False, False), None, None)
+        return find_replay(q, k, phases, Rotation(self._geometry, seq_dim, forced.backend, False), None, None)
 
     def _record(self, q: Tensor, k: Tensor | None, phases: Phases, replay: Replay) -> Pair:
         results: Pair = _Replayed.apply(q, k, phases, replay)
