@@ -59,15 +59,16 @@ def find_replay(
     k_out: Tensor | None,
 ) -> Replay | None:
     """In eager mode. None unless one launch on plain tensors serves the call."""
-    tensors, eps = tensors_of(q, k, angles, norms), None
+    tensors, norm_settings = tensors_of(q, k, angles, norms), None
     if norms is not None:
         q_norm, k_norm = norms
         if q_norm is None or k_norm is None:
             return None
-        eps = q_norm.eps, k_norm.eps
+        shared = q_norm.weight is k_norm.weight  # the recogniser rejects a tensor that it is shown twice
+        tensors, norm_settings = tensors[:-1] if shared else tensors, (q_norm.eps, k_norm.eps, shared)
     if k_out is not None:
         tensors += (k_out,)
-    settings = (rotation, angles.kind(), eps, k is None, k_out is None, len(tensors))
+    settings = (rotation, angles.kind(), norm_settings, k is None, k_out is None, len(tensors))
     for replay in _recent.get(settings, ()):
         if replay.matches(*tensors):
             return replay
