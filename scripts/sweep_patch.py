@@ -19,8 +19,7 @@ import transformers
 from torch import nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from torch_rope import kernels
-from torch_rope.integrations import Report, patch, unpatch
+from torch_rope.integrations import Report, patch, rotary_functions, unpatch
 
 # At the usual 0.02, attention is nearly uniform and a wrong rotation hardly moves the logits.
 WEIGHT_STD = 0.15
@@ -119,7 +118,7 @@ def compare(model: nn.Module) -> Outcome:
 
     stock = logits()
     report = patch(model)
-    with mock.patch.object(kernels, "rotate", wraps=kernels.rotate) as kernel:
+    with mock.patch.object(rotary_functions, "rotate", wraps=rotary_functions.rotate) as kernel:
         error = (logits() - stock).abs().max() / stock.abs().max()
     unpatch(model)
     return Outcome(error.item(), kernel.call_count, torch.equal(logits(), stock), report)

@@ -14,8 +14,8 @@ from torch.testing import assert_close
 
 import torch_rope as tr
 from torch_rope.attention import pieces, rectified, scores
-from torch_rope.kernels import attend_one
-from torch_rope.kernels.overlap import check_writable
+from torch_rope.rotation import attend_one
+from torch_rope.rotation.overlap import check_writable
 
 BACKENDS = [name for name in ("torch", "numba", "triton") if importlib.util.find_spec(name)]
 if "triton" in BACKENDS and not os.environ.get("TRITON_INTERPRET"):

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from torch_rope import positions, scaling
+from torch_rope._core.tables import cache_info, clear_cache
 from torch_rope.attention import Attention, KVCache, LatentAttention, LinearAttention, Transformer
 from torch_rope.encodings import (
     ALiBi,
@@ -18,8 +19,7 @@ from torch_rope.encodings import (
     XPos,
     apply_rotary,
 )
-from torch_rope.kernels import backend_for, use_backend
-from torch_rope.tables import cache_info, clear_cache
+from torch_rope.rotation import backend_for, use_backend
 from torch_rope.version import __version__ as __version__
 
 if TYPE_CHECKING:

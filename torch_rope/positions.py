@@ -6,9 +6,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from torch_rope.checks import check_int
-from torch_rope.documents import document_bounds, document_positions, join_ranges
-from torch_rope.position_inputs import check_mask, count_real
+from torch_rope._core.checks import check_int
+from torch_rope._core.inputs import check_mask, count_real
+from torch_rope._core.packing import document_bounds, document_positions, join_ranges
 
 __all__ = [
     "grid_positions",

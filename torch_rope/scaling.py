@@ -21,8 +21,8 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from torch_rope.checks import check_int, check_number
-from torch_rope.tables import constant
+from torch_rope._core.checks import check_int, check_number
+from torch_rope._core.tables import constant
 
 __all__ = [
     "NTK",

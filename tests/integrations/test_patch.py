@@ -22,8 +22,7 @@ from tiny_models import (
 )
 
 from scripts.sweep_patch import TOLERANCE, compare, small_model
-from torch_rope import kernels
-from torch_rope.integrations import patch, unpatch
+from torch_rope.integrations import patch, rotary_functions, unpatch
 
 # One for each way in which transformers lays out its tables, pairs its channels or shares out its settings.
 SPREAD = """llama gpt_neox phi cohere glm gpt_oss deepseek_v2 deepseek_v3 deepseek_v4 llama4_text gptj
@@ -39,7 +38,7 @@ RULES = [
 
 
 def count_kernel_calls():
-    return mock.patch.object(kernels, "rotate", wraps=kernels.rotate)
+    return mock.patch.object(rotary_functions, "rotate", wraps=rotary_functions.rotate)
 
 
 @pytest.mark.parametrize("model_type", SPREAD.split())

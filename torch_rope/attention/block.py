@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_rope._core.checks import check_int, check_number
+from torch_rope._core.compat import is_eager
 from torch_rope.attention.cache import KVCache
 from torch_rope.attention.core import attend
 from torch_rope.attention.tokens import Tokens, encode_with_lengths, locate
-from torch_rope.checks import check_int, check_number
 from torch_rope.encodings import PositionEncoding
-from torch_rope.tracing import is_eager
 
 _NO_ENCODING = PositionEncoding()
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_rope.checks import check_int
-from torch_rope.tracing import is_eager
+from torch_rope._core.checks import check_int
+from torch_rope._core.compat import is_eager
 
 _MIN_HEADROOM = 16
 

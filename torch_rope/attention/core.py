@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from torch_rope._core.compat import can_wait_for, is_distributed, is_known, may_call_operators
 from torch_rope.attention.pieces import attend_in_pieces, block_size
 from torch_rope.attention.scores import attend_block
 from torch_rope.attention.sdpa import sdpa
 from torch_rope.attention.visibility import Visibility, of_queries
 from torch_rope.encodings import PositionEncoding
-from torch_rope.tracing import can_wait_for, is_distributed, is_known, may_call_operators
 
 
 def attend(
@@ -32,10 +32,10 @@ def attend(
     if q.numel() == 0:
         return sdpa(q, k, v, None, scale, dropout)
     out = (attend_in_pieces if can_wait_for(q) else _attend_traced)(q, k, v, seen, scorer, scale, dropout)
-    if seen.real is None:
+    if seen.key_padding_mask is None:
         return out
     queries = q.shape[2]  # zero at padding, so that every route agrees there too
-    return out * of_queries(seen.real, k.shape[2] - queries, queries).view(-1, 1, queries, 1)
+    return out * of_queries(seen.key_padding_mask, k.shape[2] - queries, queries).view(-1, 1, queries, 1)
 
 
 def _attend_traced(
@@ -52,12 +52,14 @@ def _attend_traced(
         seen = seen._replace(window=None)
     if queries != 1 and not is_known(keys <= block_size(q)):
         plain = scorer is None and seen.documents is None
-        if plain and seen.causal and seen.real is not None and is_known(queries == keys):
+        if plain and seen.causal and seen.key_padding_mask is not None and is_known(queries == keys):
             # A causal query cannot see padding that comes last, so there it needs no mask.
-            order, places = _padding_last(seen.real.expand(q.shape[0], -1))
+            order, places = _padding_last(seen.key_padding_mask.expand(q.shape[0], -1))
             q, k, v = (_reorder(x, order) for x in (q, k, v))
-            return _reorder(_attend_traced(q, k, v, seen._replace(real=None), None, scale, dropout), places)
-        masked = not plain or seen.window is not None or (seen.causal and seen.real is not None)
+            return _reorder(
+                _attend_traced(q, k, v, seen._replace(key_padding_mask=None), None, scale, dropout), places
+            )
+        masked = not plain or seen.window is not None or (seen.causal and seen.key_padding_mask is not None)
         if masked and may_call_operators() and (scorer is None or scorer._operator_handle is not None):
             from torch_rope.attention.operator import attend_opaquely
 

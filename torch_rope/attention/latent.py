@@ -6,10 +6,10 @@ import torch
 from einops import einsum, rearrange
 from torch import Tensor, nn
 
+from torch_rope._core.checks import check_int
 from torch_rope.attention.block import SelfAttention, split_heads
 from torch_rope.attention.core import attend
 from torch_rope.attention.tokens import Tokens, encode_with_lengths
-from torch_rope.checks import check_int
 from torch_rope.encodings import PositionEncoding
 from torch_rope.encodings.base import normalized
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from torch_rope.angles import compute_dtype, float64_device
+from torch_rope._core.angles import compute_dtype, float64_device
+from torch_rope._core.compat import is_eager
 from torch_rope.attention.block import SelfAttention, head_width, split_heads
 from torch_rope.attention.tokens import Tokens
 from torch_rope.encodings import PositionEncoding
-from torch_rope.tracing import is_eager
 
 _CHUNK = 64
 _Weigh = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]

@@ -43,7 +43,16 @@ def attend_opaquely(
     handle = None if scorer is None else scorer._operator_handle
     seed = torch.randint(2**62, (), device=q.device) if dropout else None
     out: Tensor = _forward(
-        inputs, seen.real, seen.documents, handle, seed, seen.causal, seen.window, first_head, scale, dropout
+        inputs,
+        seen.key_padding_mask,
+        seen.documents,
+        handle,
+        seed,
+        seen.causal,
+        seen.window,
+        first_head,
+        scale,
+        dropout,
     )
     return out.transpose(1, 2)
 

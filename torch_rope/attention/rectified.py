@@ -4,10 +4,10 @@ import ctypes
 
 from torch import Tensor
 
+from torch_rope._core.compat import can_wait_for
 from torch_rope.attention.sdpa import hide, merge_parts, scores_of, sdpa, sdpa_part, weighted_values
 from torch_rope.attention.visibility import Visibility
 from torch_rope.encodings import Rectified
-from torch_rope.tracing import can_wait_for
 
 _FEW_KEYS = 192  # too few to be worth sorting into near and far
 
@@ -41,7 +41,7 @@ def attend_rectified(
 
     far_q, parts = encoding.far_queries(q, q_positions), []
     if mixed > 0:
-        real = None if seen.real is None else seen.real[:, None, None, :mixed]
+        real = None if seen.key_padding_mask is None else seen.key_padding_mask[:, None, None, :mixed]
         parts.append(sdpa_part(far_q, k[:, :, :mixed], v[:, :, :mixed], real, scale, dropout))
     if near > mixed:
         far = encoding.is_far(q_positions[:, None, :, None], recent_positions[:, None, None])
@@ -84,8 +84,11 @@ def _zones(encoding: Rectified, q_positions: Tensor, seen: Visibility, first: in
     else:
         ends = q_positions.aminmax(dim=-1, keepdim=True)
         far_from_all, far_from_some = (encoding.is_far(end, seen.positions) for end in ends)
-    if seen.real is not None:
-        far_from_all, far_from_some = far_from_all | ~seen.real, far_from_some & seen.real
+    if seen.key_padding_mask is not None:
+        far_from_all, far_from_some = (
+            far_from_all | ~seen.key_padding_mask,
+            far_from_some & seen.key_padding_mask,
+        )
     # As bytes on the host, where one search replaces several tensor operations.
     near = max(row.rfind(1) for row in _rows_as_bytes(far_from_some)) + 1
     if seen.window is not None or seen.documents is not None:

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from torch_rope._core.compat import is_readable
 from torch_rope.attention.rectified import attend_rectified
 from torch_rope.attention.sdpa import hide, sdpa
 from torch_rope.attention.visibility import Visibility, band
 from torch_rope.encodings import ALiBi, PositionEncoding, Rectified, T5Bias
-from torch_rope.tracing import is_readable
 
 _MIN_SLIDING_QUERIES = 96  # for fewer, the whole bias is built sooner
 
@@ -47,7 +47,7 @@ def attend_block(
 def _is_worth_sliding(seen: Visibility, positions: Tensor, queries: int) -> bool:
     if not is_readable(positions) or queries < _MIN_SLIDING_QUERIES:
         return False
-    return seen.real is None and seen.documents is None and bool((positions.diff() == 1).all())
+    return seen.key_padding_mask is None and seen.documents is None and bool((positions.diff() == 1).all())
 
 
 def _sliding_bias(

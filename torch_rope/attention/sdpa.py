@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from torch_rope.angles import compute_dtype
-from torch_rope.kernels import attend_one
-from torch_rope.tables import constant
-from torch_rope.tracing import are_plain, is_eager
+from torch_rope._core.angles import compute_dtype
+from torch_rope._core.compat import are_plain, is_eager
+from torch_rope._core.tables import constant
+from torch_rope.rotation import attend_one
 
 _HIDDEN = -1e30  # finite, so that a query with no key in one part gets no weight there, rather than NaN
 

@@ -5,13 +5,13 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from torch_rope._core.compat import may_call_operators
+from torch_rope._core.dtensor import spans, take
 from torch_rope.attention.core import attend
 from torch_rope.attention.operator import attend_opaquely
 from torch_rope.attention.scorer import with_parameters
 from torch_rope.attention.visibility import Visibility
 from torch_rope.encodings import PositionEncoding
-from torch_rope.shards import spans, take
-from torch_rope.tracing import may_call_operators
 
 
 def attend_shards(

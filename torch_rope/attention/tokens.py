@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torch_rope._core.checks import describe
+from torch_rope._core.compat import is_eager
+from torch_rope._core.inputs import by_axis, check_mask, check_positions, count_real, resolve_positions
+from torch_rope._core.packing import document_bounds, document_ids, document_positions
 from torch_rope.attention.cache import KVCache
 from torch_rope.attention.visibility import Visibility
-from torch_rope.checks import describe
-from torch_rope.documents import document_bounds, document_ids, document_positions
 from torch_rope.encodings import PositionEncoding
-from torch_rope.position_inputs import by_axis, check_mask, check_positions, count_real, resolve_positions
-from torch_rope.tracing import is_eager
 
 
 @dataclass
@@ -138,8 +138,8 @@ def _real(
 def sequence_lengths(positions: Tensor, seen: Visibility) -> Tensor:
     """The largest real position + 1 of each row, (batch, 1), or of each token's document, (1, keys)."""
     ends = positions.amax(0) + 1
-    if seen.real is not None:
-        ends = ends.where(seen.real, 1)
+    if seen.key_padding_mask is not None:
+        ends = ends.where(seen.key_padding_mask, 1)
     if seen.documents is None:
         return ends.amax(-1, keepdim=True) if ends.shape[-1] else ends
     # Empty documents leave gaps in the ids, so number the documents again.

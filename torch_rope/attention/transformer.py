@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_rope._core.checks import check_int, describe
 from torch_rope.attention.block import Attention
 from torch_rope.attention.cache import KVCache
 from torch_rope.attention.tokens import locate
-from torch_rope.checks import check_int, describe
 from torch_rope.encodings import AbsoluteEncoding, PositionEncoding
 
 

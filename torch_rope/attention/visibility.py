@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_rope.tracing import can_wait_for, is_eager
+from torch_rope._core.compat import can_wait_for, is_eager
 
 _MAX_KEPT_MASK = 2**19
 
@@ -19,7 +19,7 @@ class Visibility(NamedTuple):
 
     causal: bool
     window: int | None = None
-    real: Tensor | None = None
+    key_padding_mask: Tensor | None = None
     documents: Tensor | None = None
     positions: Tensor | None = None
 
@@ -28,7 +28,9 @@ class Visibility(NamedTuple):
         return Visibility(self.causal, self.window, real, documents, positions)
 
     def is_just_causal(self) -> bool:
-        return self.causal and self.window is None and self.real is None and self.documents is None
+        return (
+            self.causal and self.window is None and self.key_padding_mask is None and self.documents is None
+        )
 
     def mask(self, first: int, queries: int, keys: int, device: torch.device) -> Tensor | None:
         """(batch or 1, 1, queries or 1, keys) for the queries from key `first` on; None if all is visible."""
@@ -36,21 +38,25 @@ class Visibility(NamedTuple):
         if not ordered and self.window is None and self.documents is None:
             # A row of nothing but padding sees itself, since an empty softmax is NaN.
             return (
-                None if self.real is None else (self.real | ~self.real.any(-1, keepdim=True))[:, None, None]
+                None
+                if self.key_padding_mask is None
+                else (self.key_padding_mask | ~self.key_padding_mask.any(-1, keepdim=True))[:, None, None]
             )
         rules = []
-        slot_window = self.window if self.real is None else None
+        slot_window = self.window if self.key_padding_mask is None else None
         if ordered or slot_window is not None:
             keep = is_eager() and device.type == "cpu" and queries * keys <= _MAX_KEPT_MASK
             rules.append(
                 (_kept_band if keep else band)(first, queries, keys, self.causal, slot_window, device)
             )
-        if self.window is not None and self.real is not None:
-            rules.append(_within(self.window, *_pairs(self.real.cumsum(-1), first, queries), self.causal))
+        if self.window is not None and self.key_padding_mask is not None:
+            rules.append(
+                _within(self.window, *_pairs(self.key_padding_mask.cumsum(-1), first, queries), self.causal)
+            )
         if self.documents is not None:
             rules.append(torch.eq(*_pairs(self.documents, first, queries)))
-        if self.real is not None:  # padding sees padding, since an empty softmax is NaN
-            query, key = _pairs(self.real, first, queries)
+        if self.key_padding_mask is not None:  # padding sees padding, since an empty softmax is NaN
+            query, key = _pairs(self.key_padding_mask, first, queries)
             rules.append(key | ~query)
         visible = rules[0]
         for rule in rules[1:]:
@@ -61,9 +67,9 @@ class Visibility(NamedTuple):
         """Padding borrows a real query's position, so that it cannot stretch their range."""
         assert self.positions is not None
         positions = of_queries(self.positions, first, queries)
-        if self.real is None:
+        if self.key_padding_mask is None:
             return positions
-        real = of_queries(self.real, first, queries)
+        real = of_queries(self.key_padding_mask, first, queries)
         return positions.where(real, positions.where(real, positions.min()).amax(-1, keepdim=True))
 
     def reach(self, trailing: bool = False) -> int | None:
@@ -71,13 +77,15 @@ class Visibility(NamedTuple):
 
         `trailing` counts the padding after a row's last real token, as a later query would.
         """
-        if self.window is None or self.real is None:
+        if self.window is None or self.key_padding_mask is None:
             return None if self.window is None else self.window - 1
-        if not can_wait_for(self.real) or self.real.numel() == 0:
+        if not can_wait_for(self.key_padding_mask) or self.key_padding_mask.numel() == 0:
             return None
-        rank = self.real.cumsum(-1)
+        rank = self.key_padding_mask.cumsum(-1)
         remaining = rank[:, -1:] - rank
-        inside = ~self.real & (rank > 0) & (remaining < self.window - 1 if trailing else remaining > 0)
+        inside = (
+            ~self.key_padding_mask & (rank > 0) & (remaining < self.window - 1 if trailing else remaining > 0)
+        )
         return self.window - 1 + int(inside.sum(-1).max())
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from torch_rope import __version__
-from torch_rope.checks import import_extra
+from torch_rope._core.checks import import_extra
 from torch_rope.cli.comparison import compare, default_settings, read_settings
 from torch_rope.cli.extensions import perplexity
 from torch_rope.cli.figures import plot_losses

@@ -10,8 +10,8 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from torch_rope._core.checks import check_int, check_number
 from torch_rope.attention import Transformer
-from torch_rope.checks import check_int, check_number
 from torch_rope.cli.files import FilePath, python_reference, read_text
 from torch_rope.cli.training import ENCODINGS, Training, check_device, new_model, next_token_loss, train
 from torch_rope.config.source import parse_object, preset_folder

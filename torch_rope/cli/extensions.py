@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_rope.checks import check_int
+from torch_rope._core.checks import check_int
 from torch_rope.cli import terminal
 from torch_rope.cli.files import FilePath, python_reference
 from torch_rope.cli.training import check_device

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torch_rope.checks import import_extra
+from torch_rope._core.checks import import_extra
 from torch_rope.cli.files import FilePath, check_picture_path, write_whole
 from torch_rope.cli.terminal import printable
 

@@ -10,7 +10,7 @@ from torch_rope.attention import Transformer
 from torch_rope.cli.terminal import table
 from torch_rope.cli.training import UNSCORED, Training, new_model, train
 from torch_rope.encodings import RotaryEmbedding
-from torch_rope.kernels import backend_for
+from torch_rope.rotation import backend_for
 
 Say = Callable[[str], object]
 

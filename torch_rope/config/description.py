@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch_rope.checks import check_int
+from torch_rope._core.checks import check_int
 from torch_rope.scaling import Scaling
 
 

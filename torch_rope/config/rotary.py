@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch_rope.checks import check_int, check_number
+from torch_rope._core.checks import check_int, check_number
 from torch_rope.config.description import Recipe
 from torch_rope.config.draft import Draft
 from torch_rope.config.rope_types import read_scaling, rope_type

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from torch_rope.checks import import_extra
+from torch_rope._core.checks import import_extra
 
 MAX_CONFIG_BYTES = 16 * 2**20
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?(?<!\.json)")

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from torch_rope.checks import describe
+from torch_rope._core.checks import describe
+from torch_rope._core.compat import distributed_like, is_eager
+from torch_rope._core.inputs import MAX_OFFSET, Offset, check_positions, resolve_positions
 from torch_rope.encodings.base import PositionEncoding, check_fits
-from torch_rope.position_inputs import MAX_OFFSET, Offset, check_positions, resolve_positions
-from torch_rope.tracing import distributed_like, is_eager
 
 
 class AbsoluteEncoding(PositionEncoding):

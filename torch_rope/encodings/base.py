@@ -7,8 +7,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from torch_rope.position_inputs import Offset
-from torch_rope.tracing import untraced
+from torch_rope._core.compat import untraced
+from torch_rope._core.inputs import Offset
 
 MAX_HEAD_DIM = 4096
 _numbers = itertools.count()

@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor, nn
 
-from torch_rope.angles import compute_dtype
-from torch_rope.checks import check_int, check_number
+from torch_rope._core.angles import compute_dtype
+from torch_rope._core.checks import check_int, check_number
+from torch_rope._core.inputs import check_position_values, widen
+from torch_rope._core.tables import constant
 from torch_rope.encodings.base import MAX_HEAD_DIM, PositionEncoding, check_fits
-from torch_rope.position_inputs import check_position_values, widen
-from torch_rope.tables import constant
 
 MAX_HEADS = 4096
 MAX_DISTANCE = 2**20

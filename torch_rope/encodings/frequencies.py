@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_rope.angles import (
+from torch_rope._core.angles import (
     Angles,
-    Phases,
-    Rows,
-    Spectrum,
+    CosSin,
+    InvFreq,
+    PositionAngles,
     compute_dtype,
     exact_cos_sin,
     float64_device,
     geometric_frequencies,
 )
-from torch_rope.checks import check_int, check_number, describe
-from torch_rope.position_inputs import by_axis, check_position_values, resolve_positions
+from torch_rope._core.checks import check_int, check_number, describe
+from torch_rope._core.compat import is_distributed, is_eager, is_readable, untraced
+from torch_rope._core.inputs import by_axis, check_position_values, resolve_positions
 from torch_rope.scaling import LengthDependent, Scaling
-from torch_rope.tracing import is_distributed, is_eager, is_readable, untraced
 
 MAX_AXES = 16
 Length = float | Tensor  # a tensor holds one length per row, (batch,), or per token, (batch, seq)
@@ -65,12 +65,12 @@ class Frequencies:
         self.factor = check_number("attention_factor", scaling.table_factor()) if scaling else 1.0
         with untraced():
             values = torch.tensor(unscaled, dtype=torch.float64, device=_CPU)
-            self._unscaled, self._per_head = Spectrum(values), values.ndim > 1
+            self._unscaled, self._per_head = InvFreq(values), values.ndim > 1
             self.num_axes = len(values) if values.ndim == 3 else max(axes or (0,)) + 1
             self._axis_of_pair = None
             if axes is not None:
                 chosen = torch.tensor(axes, device=_CPU) == torch.arange(self.num_axes, device=_CPU)[:, None]
-                self._axis_of_pair = Spectrum(chosen.double())
+                self._axis_of_pair = InvFreq(chosen.double())
             scaled = self.scaled(_CPU, None, None)
             if (
                 scaled.shape != values.shape
@@ -80,13 +80,13 @@ class Frequencies:
                 raise ValueError(
                     f"{scaling!r} gave {describe(scaled)}; expected finite float64 values, one per pair"
                 )
-            self.spectrum = None if self._per_head else self.fixed(scaled, self.factor, tabled=True)
+            self.inv_freq = None if self._per_head else self.fixed(scaled, self.factor, tabled=True)
             self.unit = None if self._per_head else self.fixed(scaled, 1.0, tabled=False)
 
-    def fixed(self, values: Tensor, factor: float, tabled: bool) -> Spectrum:
+    def fixed(self, values: Tensor, factor: float, tabled: bool) -> InvFreq:
         """From one frequency per pair."""
         spread = values[None] if self._axis_of_pair is None else values * self._axis_of_pair.frequencies(_CPU)
-        return Spectrum(spread, factor, tabled=tabled)
+        return InvFreq(spread, factor, tabled=tabled)
 
     def unscaled(self) -> Tensor:
         return self._unscaled.frequencies(_CPU)
@@ -123,20 +123,20 @@ class Frequencies:
         learned: Tensor | None,
         unit: bool,
     ) -> Angles:
-        """Phases where one set of fixed frequencies serves the call, and rows otherwise."""
+        """PositionAngles where one set of fixed frequencies serves the call, and rows otherwise."""
         if learned is None and not self._per_head and (positions is None or not positions.requires_grad):
-            spectrum = self._spectrum_for(positions, offset, seq, length, unit, x.is_cpu)
-            if spectrum is not None:
-                return Phases(spectrum, positions, offset)
+            inv_freq = self._inv_freq_for(positions, offset, seq, length, unit, x.is_cpu)
+            if inv_freq is not None:
+                return PositionAngles(inv_freq, positions, offset)
         positions = by_axis(resolve_positions(positions, offset, batch, seq, x.device, self.num_axes))
         if length is None and self._rule is not None:
             length = positions.detach().amax((0, 2)) + 1 if seq else 1
         return self.rows(positions, length, learned, compute_dtype(x.dtype), unit)
 
-    def _spectrum_for(
+    def _inv_freq_for(
         self, positions: Tensor | None, offset: int, seq: int, length: Length | None, unit: bool, on_cpu: bool
-    ) -> Spectrum | None:
-        rule, usual = self._rule, self.unit if unit else self.spectrum
+    ) -> InvFreq | None:
+        rule, usual = self._rule, self.unit if unit else self.inv_freq
         if rule is None:
             return usual
         lengths = _known_lengths(positions, offset, seq, length)
@@ -144,8 +144,8 @@ class Frequencies:
             return None
         if regime == rule.representative(rule.original_length):
             return usual
-        # A CUDA graph could outlive a spectrum that the cache drops.
-        return _spectrum_at(self, regime, unit) if on_cpu else None
+        # A CUDA graph could outlive a inv_freq that the cache drops.
+        return _inv_freq_at(self, regime, unit) if on_cpu else None
 
     def rows(
         self,
@@ -154,12 +154,12 @@ class Frequencies:
         learned: Tensor | None,
         dtype: torch.dtype,
         unit: bool = False,
-    ) -> Rows:
+    ) -> CosSin:
         """cos and sin as (batch, seq, pairs), or (batch, heads, seq, pairs), for (axes, batch, seq) positions."""
         factor = 1.0 if unit else self.factor
-        spectrum = self.unit if unit else self.spectrum
-        if spectrum is not None and learned is None and self._rule is None:
-            return spectrum.cos_sin(positions, dtype)
+        inv_freq = self.unit if unit else self.inv_freq
+        if inv_freq is not None and learned is None and self._rule is None:
+            return inv_freq.cos_sin(positions, dtype)
         if isinstance(length, Tensor):
             length = length.reshape(*length.shape, *[1] * (5 - length.ndim))
         values = self.scaled(positions.device, length, learned)
@@ -173,7 +173,7 @@ class Frequencies:
         cos, sin = exact_cos_sin(
             positions.view(axes, batch, 1, seq, 1), values.permute(2, 0, 3, 1, 4), factor, dtype, True
         )
-        return Rows(cos, sin) if self._per_head else Rows(cos[:, 0], sin[:, 0])
+        return CosSin(cos, sin) if self._per_head else CosSin(cos[:, 0], sin[:, 0])
 
     def check_stored(self, key: str, stored: Tensor, errors: list[str]) -> None:
         """Frequencies that another library saved load if they agree, before or after scaling."""
@@ -198,7 +198,7 @@ class Frequencies:
 
 
 @lru_cache(maxsize=256)
-def _spectrum_at(source: Frequencies, length: float, unit: bool) -> Spectrum:
+def _inv_freq_at(source: Frequencies, length: float, unit: bool) -> InvFreq:
     return source.fixed(source.scaled(_CPU, length, None), 1.0 if unit else source.factor, tabled=False)
 
 

@@ -2,11 +2,10 @@
 
 from torch import Tensor
 
-from torch_rope import kernels
-from torch_rope.angles import Rows
-from torch_rope.checks import check_int, describe
+from torch_rope._core.angles import CosSin
+from torch_rope._core.checks import check_int, describe
 from torch_rope.encodings.base import MAX_HEAD_DIM
-from torch_rope.kernels import Geometry, batch_and_seq
+from torch_rope.rotation import Geometry, batch_and_seq, rotate
 
 
 def apply_rotary(
@@ -31,7 +30,7 @@ def apply_rotary(
     if not (isinstance(cos, Tensor) and isinstance(sin, Tensor)):
         raise TypeError(f"cos is {describe(cos)} and sin is {describe(sin)}; expected two tensors")
     geometry = check_geometry(int(x.shape[-1]), rotary_dim, rotary_start, interleaved)
-    return kernels.rotate(x, None, Rows(cos, sin), geometry, seq_dim, inplace)[0]
+    return rotate(x, None, CosSin(cos, sin), geometry, seq_dim, inplace)[0]
 
 
 def check_geometry(head_dim: int, rotary_dim: int | None, start: int, interleaved: bool) -> Geometry:

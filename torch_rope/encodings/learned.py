@@ -8,11 +8,11 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from torch_rope.angles import compute_dtype
-from torch_rope.checks import check_int
+from torch_rope._core.angles import compute_dtype
+from torch_rope._core.checks import check_int
+from torch_rope._core.compat import can_wait_for, distributed_like, is_eager
+from torch_rope._core.inputs import Offset, check_position_values
 from torch_rope.encodings.absolute import AbsoluteEncoding
-from torch_rope.position_inputs import Offset, check_position_values
-from torch_rope.tracing import can_wait_for, distributed_like, is_eager
 
 _INITIAL_STD = 0.02
 

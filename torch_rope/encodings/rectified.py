@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from torch_rope.checks import check_int, check_number
+from torch_rope._core.checks import check_int, check_number
+from torch_rope._core.inputs import Offset, resolve_positions
 from torch_rope.encodings.base import normalized
 from torch_rope.encodings.rotary import RotaryEmbedding
 from torch_rope.encodings.wrapped import WrappedRotary
-from torch_rope.position_inputs import Offset, resolve_positions
 
 
 class Rectified(WrappedRotary):

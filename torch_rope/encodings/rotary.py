@@ -7,14 +7,16 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from torch_rope import kernels
-from torch_rope.angles import Angles, Phases, compute_dtype, float64_device, geometric_frequencies
-from torch_rope.checks import check_int, check_number
-from torch_rope.encodings.base import MAX_HEAD_DIM, PositionEncoding, check_fits
-from torch_rope.encodings.frequencies import Frequencies, Length, check_frequencies, check_length
-from torch_rope.encodings.functional import check_geometry
-from torch_rope.kernels import Geometry, Norm, Shortcut, batch_and_seq
-from torch_rope.position_inputs import (
+from torch_rope._core.angles import (
+    Angles,
+    PositionAngles,
+    compute_dtype,
+    float64_device,
+    geometric_frequencies,
+)
+from torch_rope._core.checks import check_int, check_number
+from torch_rope._core.compat import distributed_like, is_eager
+from torch_rope._core.inputs import (
     MAX_OFFSET,
     Offset,
     by_axis,
@@ -23,8 +25,11 @@ from torch_rope.position_inputs import (
     resolve_positions,
     widen,
 )
+from torch_rope.encodings.base import MAX_HEAD_DIM, PositionEncoding, check_fits
+from torch_rope.encodings.frequencies import Frequencies, Length, check_frequencies, check_length
+from torch_rope.encodings.functional import check_geometry
+from torch_rope.rotation import Geometry, Norm, Shortcut, batch_and_seq, rotate
 from torch_rope.scaling import LengthDependent, Scaling
-from torch_rope.tracing import distributed_like, is_eager
 
 
 class RotaryEmbedding(PositionEncoding):
@@ -81,10 +86,10 @@ class RotaryEmbedding(PositionEncoding):
         self.num_axes, self.reads_length = source.num_axes, isinstance(self.scaling, LengthDependent)
         self.softmax_scale_factor = self.scaling.softmax_factor() if self.scaling else 1.0
         # Where this is set, the kernel needs nothing but the positions.
-        self._spectrum = (
-            None if self.reads_length or self.learned_frequencies is not None else source.spectrum
+        self._inv_freq = (
+            None if self.reads_length or self.learned_frequencies is not None else source.inv_freq
         )
-        self._shortcut = self._spectrum and Shortcut(self._spectrum, self._geometry)
+        self._shortcut = self._inv_freq and Shortcut(self._inv_freq, self._geometry)
 
     @classmethod
     def from_config(
@@ -158,7 +163,7 @@ class RotaryEmbedding(PositionEncoding):
             return results
         angles = self._angles(q, positions, offset, seq_dim, length)
         norms = None if q_norm is None and k_norm is None else (_norm("q", q_norm, q), _norm("k", k_norm, k))
-        return kernels.rotate(q, k, angles, self._geometry, seq_dim, inplace, norms)
+        return rotate(q, k, angles, self._geometry, seq_dim, inplace, norms)
 
     def rotate(
         self,
@@ -176,7 +181,7 @@ class RotaryEmbedding(PositionEncoding):
             return results[0]
         self._require_length("rotate", length)
         angles = self._angles(x, positions, offset, seq_dim, length)
-        return kernels.rotate(x, None, angles, self._geometry, seq_dim, inplace)[0]
+        return rotate(x, None, angles, self._geometry, seq_dim, inplace)[0]
 
     def shift(
         self,
@@ -191,7 +196,7 @@ class RotaryEmbedding(PositionEncoding):
         self._require_length("shift", length)
         positions = _per_token(delta, *batch_and_seq(k, seq_dim, "k"), k.device)
         angles = self._angles(k, positions, 0, seq_dim, length, unit=True)
-        return kernels.rotate(k, None, angles, self._geometry, seq_dim, inplace)[0]
+        return rotate(k, None, angles, self._geometry, seq_dim, inplace)[0]
 
     def cos_sin(
         self, positions: Tensor, *, length: Length | None = None, dtype: torch.dtype = torch.float32
@@ -207,8 +212,8 @@ class RotaryEmbedding(PositionEncoding):
                 f"positions has shape {tuple(positions.shape)}; expected (seq,), (batch, seq) "
                 f"or (axes, batch, seq) with {self.num_axes} axes"
             )
-        if self._spectrum is not None and length is None and positions.ndim < 3:
-            cos, sin = self._spectrum.look_up(widen(positions), dtype)
+        if self._inv_freq is not None and length is None and positions.ndim < 3:
+            cos, sin = self._inv_freq.look_up(widen(positions), dtype)
             return cos, sin
         spread = by_axis(widen(positions))
         if length is not None:
@@ -233,8 +238,8 @@ class RotaryEmbedding(PositionEncoding):
     ) -> Angles:
         """`unit` leaves the attention factor out."""
         simple = type(offset) is int and -MAX_OFFSET <= offset <= MAX_OFFSET
-        if simple and self._spectrum is not None and not getattr(positions, "requires_grad", False):
-            return Phases(self._source.unit if unit else self._spectrum, positions, offset)  # type: ignore[arg-type]
+        if simple and self._inv_freq is not None and not getattr(positions, "requires_grad", False):
+            return PositionAngles(self._source.unit if unit else self._inv_freq, positions, offset)  # type: ignore[arg-type]
         batch, seq = batch_and_seq(x, seq_dim)
         if not simple:
             positions, offset = resolve_positions(positions, offset, batch, seq, x.device, self.num_axes), 0
@@ -269,7 +274,7 @@ class RotaryEmbedding(PositionEncoding):
             return super().encode_qk(q, k, positions, offset, q_norm, k_norm)
         norms = None if q_norm is None and k_norm is None else (_norm("q", q_norm, q), _norm("k", k_norm, k))
         angles = self._angles(q, positions, offset, -2, None)
-        return kernels.rotate(q, k, angles, self._geometry, -2, False, norms, k_out)
+        return rotate(q, k, angles, self._geometry, -2, False, norms, k_out)
 
     def encode_with_length(self, x: Tensor, positions: Tensor, length: Tensor) -> Tensor:
         return self.rotate(x, positions, length=length)
@@ -301,7 +306,7 @@ class RotaryEmbedding(PositionEncoding):
         return {
             name: state[name]
             for name in state
-            if name not in ("_geometry", "_source", "_spectrum", "_shortcut")
+            if name not in ("_geometry", "_source", "_inv_freq", "_shortcut")
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:

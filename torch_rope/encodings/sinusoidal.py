@@ -5,19 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_rope.angles import Spectrum, compute_dtype, geometric_frequencies
-from torch_rope.checks import check_int, check_number
+from torch_rope._core.angles import InvFreq, compute_dtype, geometric_frequencies
+from torch_rope._core.checks import check_int, check_number
+from torch_rope._core.compat import untraced
+from torch_rope._core.inputs import Offset, check_position_values, widen
 from torch_rope.encodings.absolute import AbsoluteEncoding
 from torch_rope.encodings.frequencies import MAX_AXES
-from torch_rope.kernels import AddWaves, Geometry
-from torch_rope.position_inputs import Offset, check_position_values, widen
-from torch_rope.tracing import untraced
+from torch_rope.rotation import AddWaves, Geometry
 
 MAX_DIM = 2**17
 _MAX_KERNEL_DIM = 2**14  # the kernel keeps a row on its stack
 
 
-class _Waves(Spectrum):
+class _Waves(InvFreq):
     """One axis's share of the channels. Its table holds finished rows."""
 
     def __init__(self, width: int, theta: float, interleaved: bool, endpoint: bool) -> None:
@@ -72,10 +72,10 @@ class SinusoidalEmbedding(AbsoluteEncoding):
     def _derive(self) -> None:
         width = self.dim // self.num_axes
         with untraced():
-            self._spectrum = _Waves(width, self.theta, self.interleaved, self.endpoint)
+            self._inv_freq = _Waves(width, self.theta, self.interleaved, self.endpoint)
         fits_kernel = self.num_axes == 1 and width % 2 == 0 and width <= _MAX_KERNEL_DIM
         geometry = Geometry(width, width, 0, self.interleaved, additive=True)
-        self._kernel = AddWaves(self._spectrum, geometry) if fits_kernel else None
+        self._kernel = AddWaves(self._inv_freq, geometry) if fits_kernel else None
 
     def forward(self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
         """Add the rows of `positions + offset` to `x`, which is (batch, seq, dim) or (seq, dim)."""
@@ -86,7 +86,7 @@ class SinusoidalEmbedding(AbsoluteEncoding):
 
     def frequencies(self) -> Tensor:
         """Radians per position for each pair of one axis, in float64."""
-        return self._spectrum.frequencies(torch.device("cpu"))[0, : self.dim // self.num_axes // 2].clone()
+        return self._inv_freq.frequencies(torch.device("cpu"))[0, : self.dim // self.num_axes // 2].clone()
 
     def rows(self, positions: Tensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
         """The encoding of each position, (..., dim). Three dimensions are (axes, batch, seq)."""
@@ -97,9 +97,9 @@ class SinusoidalEmbedding(AbsoluteEncoding):
                 f"positions has shape {tuple(positions.shape)}; expected {self.num_axes} axes first"
             )
         positions = positions + self.index_offset if self.index_offset else positions
-        table = self._spectrum.table_for(positions, dtype)
+        table = self._inv_freq.table_for(positions, dtype)
         rows = (
-            self._spectrum.table_rows(positions, dtype)
+            self._inv_freq.table_rows(positions, dtype)
             if table is None
             else torch.embedding(table, positions)
         )
@@ -110,7 +110,7 @@ class SinusoidalEmbedding(AbsoluteEncoding):
     def _consecutive_rows(self, start: int, x: Tensor) -> Tensor | None:
         start, seq = start + self.index_offset, x.shape[-2]
         table = (
-            self._spectrum.table(start, seq, x.device, compute_dtype(x.dtype)) if self.num_axes == 1 else None
+            self._inv_freq.table(start, seq, x.device, compute_dtype(x.dtype)) if self.num_axes == 1 else None
         )
         return None if table is None else table[start : start + seq]
 
@@ -121,7 +121,7 @@ class SinusoidalEmbedding(AbsoluteEncoding):
         return {
             name: value
             for name, value in super().__getstate__().items()
-            if name not in ("_spectrum", "_kernel")
+            if name not in ("_inv_freq", "_kernel")
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:

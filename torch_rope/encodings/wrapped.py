@@ -2,9 +2,9 @@
 
 from torch import Tensor, nn
 
+from torch_rope._core.inputs import Offset
 from torch_rope.encodings.base import PositionEncoding
 from torch_rope.encodings.rotary import RotaryEmbedding
-from torch_rope.position_inputs import Offset
 
 
 class WrappedRotary(PositionEncoding):

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from torch_rope.angles import compute_dtype
-from torch_rope.checks import check_number
+from torch_rope._core.angles import compute_dtype
+from torch_rope._core.checks import check_number
+from torch_rope._core.compat import is_transformed
+from torch_rope._core.tables import constant
 from torch_rope.encodings.rotary import RotaryEmbedding
 from torch_rope.encodings.wrapped import WrappedRotary
-from torch_rope.tables import constant
-from torch_rope.tracing import is_transformed
 
 _MAX_EXPONENT = 36.0  # the product of two such factors still fits in float32
 

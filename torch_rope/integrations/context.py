@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from torch_rope import scaling
-from torch_rope.checks import check_int
+from torch_rope._core.checks import check_int
 from torch_rope.encodings import RotaryEmbedding
 from torch_rope.integrations import stored
 from torch_rope.integrations.editing import all_or_nothing

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_rope.checks import import_extra
+from torch_rope._core.checks import import_extra
 
 OLDEST_VERSION = (5, 27)
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_rope.checks import check_int, describe
+from torch_rope._core.checks import check_int, describe
 
 
 @torch.no_grad()

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_rope._core.compat import can_wait_for
 from torch_rope.attention.core import attend
 from torch_rope.attention.visibility import Visibility
 from torch_rope.encodings import Rectified
 from torch_rope.integrations.editing import View
 from torch_rope.integrations.rotary_functions import FusedRotation
-from torch_rope.tracing import can_wait_for
 
 _POSITION_BYTES = 8
 _CHECKED_ROWS = 32
@@ -92,7 +92,9 @@ def rectified_attention(
     q, k = encoding.encode_qk(q, k, positions, 0)
     if rectified_call.cache is not None:
         k, v, positions = _update(rectified_call.cache, rectified_call.layer, k, v, positions)
-    seen = Visibility(True, real=real_keys(attention_mask, q.shape[2], k.shape[2]), positions=positions)
+    seen = Visibility(
+        True, key_padding_mask=real_keys(attention_mask, q.shape[2], k.shape[2]), positions=positions
+    )
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
     # Under autocast, a norm can leave q and k wider than v.
     return attend(q.to(v.dtype), k.to(v.dtype), v, seen, scale, encoding, dropout).transpose(1, 2), None

@@ -13,12 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_rope import kernels
-from torch_rope.angles import Rows
+from torch_rope._core.angles import CosSin
 from torch_rope.encodings import RotaryEmbedding
 from torch_rope.integrations.editing import Unrecognised
 from torch_rope.integrations.rotary_tables import REAL_LAYOUTS, Layout, gather, origin_of, spread
-from torch_rope.kernels import Geometry
+from torch_rope.rotation import Geometry, rotate, use_backend
 
 _COMPLEX_TABLES = ("freqs_cis", "freqs_ci")
 _HEAD_AXIS = "unsqueeze_dim"
@@ -53,14 +52,14 @@ class FusedRotation:
                 return self.stock(*args, **kwargs)
             raise ValueError(f"q has shape {tuple(q.shape)}, which the swapped rotation cannot take")
         if self.backwards:
-            rows = Rows(rows.cos, -rows.sin)
+            rows = CosSin(rows.cos, -rows.sin)
         if self.regroups:
             q, k = _split_halves(q), None if k is None else _split_halves(k)
         head_dim, rotary_dim = int(q.shape[-1]), 2 * int(rows.cos.shape[-1])
         if rotary_dim > head_dim:
             raise ValueError(f"the tables rotate {rotary_dim} channels, but the model passes {head_dim}")
         start = head_dim - rotary_dim if self.rotates_last else 0
-        q, k = kernels.rotate(q, k, rows, Geometry(head_dim, rotary_dim, start, self.interleaved), seq_dim)
+        q, k = rotate(q, k, rows, Geometry(head_dim, rotary_dim, start, self.interleaved), seq_dim)
         return q if k is None else (q, k)
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Any, dict[str, Any]]:
@@ -68,7 +67,7 @@ class FusedRotation:
         given = dict(zip(self.parameters[: len(args)], args, strict=True), **kwargs)
         return given[self.inputs[0]], given.get(self.inputs[1]) if len(self.inputs) > 1 else None, given
 
-    def _rows(self, tables: list[Tensor]) -> Rows | None:
+    def _rows(self, tables: list[Tensor]) -> CosSin | None:
         origin = origin_of(tables[0])
         if origin is not None and origin.layout == self.layout and origin_of(tables[-1]) is not None:
             return origin.rows
@@ -119,7 +118,9 @@ def _agrees(rotation: FusedRotation, head_axis: int | None = None, extra_channel
     tokens, pairs = [2, 5], 6
     angles = torch.rand(*tokens, pairs, generator=generator, dtype=torch.float32) * 6
     arguments: dict[str, Any] = {} if head_axis is None else {_HEAD_AXIS: head_axis}
-    arguments |= zip(rotation.tables, spread(Rows(angles.cos(), angles.sin()), rotation.layout), strict=True)
+    arguments |= zip(
+        rotation.tables, spread(CosSin(angles.cos(), angles.sin()), rotation.layout), strict=True
+    )
     for name in rotation.inputs:
         shape = [*tokens, 2 * pairs + extra_channels]
         shape.insert(head_axis or rotation.head_axis, 3)
@@ -128,7 +129,7 @@ def _agrees(rotation: FusedRotation, head_axis: int | None = None, extra_channel
         theirs = rotation.stock(**arguments)
     except (RuntimeError, IndexError, ValueError, TypeError):
         return None
-    with kernels.use_backend("torch"):  # the definition, which needs no compiling
+    with use_backend("torch"):  # the definition, which needs no compiling
         ours = replace(rotation, same_as_stock=False)(**arguments)
     try:
         torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
@@ -137,7 +138,7 @@ def _agrees(rotation: FusedRotation, head_axis: int | None = None, extra_channel
     return True
 
 
-def _one_row_per_token(rows: Rows, q: Tensor, k: Tensor | None, seq_dim: int) -> bool:
+def _one_row_per_token(rows: CosSin, q: Tensor, k: Tensor | None, seq_dim: int) -> bool:
     """The stock functions also broadcast in ways that the kernel does not."""
     tokens = rows.cos.shape
     if q.ndim not in (3, 4) or len(tokens) != q.ndim - 1:

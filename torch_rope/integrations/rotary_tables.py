@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torch_rope.angles import Rows, compute_dtype
+from torch_rope._core.angles import CosSin, compute_dtype
 from torch_rope.encodings import RotaryEmbedding
 
 # Where a pair's value stands in a row: in both halves, twice in succession, once, or as cos + i sin.
@@ -24,14 +24,14 @@ class Origin(NamedTuple):
     """What a table was made from."""
 
     layout: Layout
-    rows: Rows
+    rows: CosSin
 
 
 def origin_of(table: Tensor) -> Origin | None:
     return getattr(table, "torch_rope_origin", None)
 
 
-def spread(rows: Rows, layout: Layout) -> tuple[Tensor, ...]:
+def spread(rows: CosSin, layout: Layout) -> tuple[Tensor, ...]:
     """From one value per pair to new tables in a stock layout."""
     if layout == "complex":
         return (torch.complex(*rows),)
@@ -40,12 +40,12 @@ def spread(rows: Rows, layout: Layout) -> tuple[Tensor, ...]:
     return tuple(torch.cat((row, row), -1) if layout == "halves" else row.clone() for row in rows)
 
 
-def gather(tables: tuple[Tensor, ...], layout: Layout) -> Rows:
+def gather(tables: tuple[Tensor, ...], layout: Layout) -> CosSin:
     """The inverse of `spread`."""
     if layout == "complex":
-        return Rows(tables[0].real, tables[0].imag)
+        return CosSin(tables[0].real, tables[0].imag)
     columns = {"halves": slice(tables[0].shape[-1] // 2), "neighbours": slice(0, None, 2)}
-    return Rows(*(table[..., columns.get(layout, slice(None))] for table in tables))
+    return CosSin(*(table[..., columns.get(layout, slice(None))] for table in tables))
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class ExactTables(nn.Module):
             return tables[0]
         return tables[::-1] if form.sine_first else tables
 
-    def _rows(self, positions: Tensor, dtype: torch.dtype) -> Rows:
+    def _rows(self, positions: Tensor, dtype: torch.dtype) -> CosSin:
         form, encoding = self.form, self.encoding
         # transformers takes one length for the whole batch.
         length = positions.max() + 1 if encoding.reads_length else None
@@ -93,7 +93,7 @@ class ExactTables(nn.Module):
             flat = by_axis.reshape(form.num_axes, 1, -1)[: encoding.num_axes]
             rows = encoding.cos_sin(flat, length=length, dtype=dtype)
             cos, sin = (row.view(*by_axis.shape[1:], row.shape[-1]) for row in rows)
-        return Rows(cos, sin) if self.gain == 1 else Rows(cos * self.gain, sin * self.gain)
+        return CosSin(cos, sin) if self.gain == 1 else CosSin(cos * self.gain, sin * self.gain)
 
     def _axes_first(self, positions: Tensor) -> Tensor:
         if self.form.axes_last:

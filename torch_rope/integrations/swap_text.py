@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torch_rope.angles import compute_dtype
-from torch_rope.checks import check_int
+from torch_rope._core.angles import compute_dtype
+from torch_rope._core.checks import check_int
 from torch_rope.encodings import LearnedEmbedding, RotaryEmbedding, SinusoidalEmbedding
 from torch_rope.integrations import stored
 from torch_rope.integrations.choice import Choice, kind_of

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torch_rope.checks import check_int
+from torch_rope._core.checks import check_int
 from torch_rope.encodings import AbsoluteEncoding, LearnedEmbedding, RotaryEmbedding, SinusoidalEmbedding
 from torch_rope.integrations.choice import Choice, kind_of
 from torch_rope.integrations.editing import override, restore, stock_class

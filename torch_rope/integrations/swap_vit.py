@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_rope.angles import compute_dtype
+from torch_rope._core.angles import compute_dtype
 from torch_rope.encodings import LearnedGridEmbedding, RotaryEmbedding, SinusoidalEmbedding
 from torch_rope.integrations import stored
 from torch_rope.integrations.choice import Choice, kind_of

@@ -4,7 +4,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from torch_rope.checks import check_int
+from torch_rope._core.checks import check_int
 
 
 def convert_pairing(

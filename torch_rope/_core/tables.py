@@ -1,0 +1,144 @@
+"""The per-device cache of cos/sin tables.
+
+A table holds the rows of positions 0 to n - 1. It is a shortcut and nothing more: rows that it lacks
+are computed for the call, to the same values.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_rope._core.compat import is_capturing, is_eager
+
+MAX_BYTES_PER_DEVICE = 256 * 2**20
+MAX_TABLES_PER_DEVICE = 64
+_MAX_TABLE_BYTES = MAX_BYTES_PER_DEVICE // 4  # so that the encodings of one model do not evict each other
+_CHEAP_ROWS = 8192
+_BUILD_BYTES = 2**20
+
+
+class TableInfo(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+    rows: int
+    nbytes: int
+
+
+@dataclass
+class _Entry:
+    table: Tensor
+    rows: int
+    built: torch.cuda.Event | None
+
+
+_tables: dict[tuple[Hashable, torch.device, torch.dtype], _Entry] = {}
+_captured: dict[int, Tensor] = {}  # a CUDA graph replays raw pointers, so what it has read is never freed
+_lock = threading.Lock()
+
+
+def cache_info() -> list[TableInfo]:
+    """The cached tables, oldest first.
+
+    >>> from torch_rope import RotaryEmbedding
+    >>> clear_cache()
+    >>> _ = RotaryEmbedding(64).rotate(torch.zeros(1, 1, 1000, 64))
+    >>> cache_info()
+    [TableInfo(device=device(type='cpu'), dtype=torch.float32, rows=1024, nbytes=262144)]
+    """
+    with _lock:
+        tables = [entry.table for entry in _tables.values()]
+    return [TableInfo(table.device, table.dtype, len(table), table.nbytes) for table in tables]
+
+
+def clear_cache() -> None:
+    """Free the cached tables. They are built again when needed."""
+    with _lock:
+        _tables.clear()
+
+
+def lookup(
+    key: Hashable,
+    build: Callable[[Tensor, torch.dtype], Tensor],
+    width: int,
+    start: int,
+    count: int,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Tensor | None:
+    """A table that covers `count` rows from `start`, or None where one would not pay for itself.
+
+    `build` maps positions to rows of `width` values. Call this in eager mode only.
+    """
+    stop = start + count
+    if start < 0 or (stop > _CHEAP_ROWS and stop > 4 * count):
+        return None
+    entry = _tables.get((key, device, dtype))
+    if entry is None or entry.rows < stop:
+        rows = 1 << max(stop - 1, 63).bit_length()
+        if rows * width * dtype.itemsize > _MAX_TABLE_BYTES or is_capturing(device):
+            return None
+        entry = _build(build, rows, width, device, dtype)
+        _store((key, device, dtype), entry)
+    if entry.built is not None:
+        _share_with_stream(entry.table, entry.built)
+    return entry.table
+
+
+def constant(build: Callable[..., Tensor], *settings: Hashable) -> Tensor:
+    """A few values that depend on `settings` alone. They are kept for good, unless a graph is being traced."""
+    return _kept(build, *settings) if is_eager() else build(*settings)
+
+
+@cache
+def _kept(build: Callable[..., Tensor], *settings: Hashable) -> Tensor:
+    with torch.inference_mode(False):
+        return build(*settings)
+
+
+def _build(
+    build: Callable[[Tensor, torch.dtype], Tensor],
+    rows: int,
+    width: int,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> _Entry:
+    with torch.inference_mode(False), torch.no_grad():  # autograd cannot save an inference tensor
+        table = torch.empty(rows, width, device=device, dtype=dtype)
+        # In pieces on the CPU, so that the float64 intermediates stay in its cache.
+        step = max(_BUILD_BYTES // (8 * width), 1) if device.type == "cpu" else rows
+        for piece, positions in zip(
+            table.split(step), torch.arange(rows, device=device).split(step), strict=True
+        ):
+            piece.copy_(build(positions, dtype))
+    return _Entry(table, rows, torch.cuda.current_stream(device).record_event() if table.is_cuda else None)
+
+
+def _store(key: tuple[Hashable, torch.device, torch.dtype], entry: _Entry) -> None:
+    with _lock:
+        _tables.pop(key, None)
+        _tables[key] = entry
+        on_device = [other for other in _tables if other[1] == key[1]]
+        while (
+            len(on_device) > MAX_TABLES_PER_DEVICE
+            or sum(_tables[other].table.nbytes for other in on_device) > MAX_BYTES_PER_DEVICE
+        ):
+            del _tables[on_device.pop(0)]
+
+
+def _share_with_stream(table: Tensor, built: torch.cuda.Event) -> None:
+    if is_capturing(table.device):
+        _captured[id(table)] = table
+        return
+    stream = torch.cuda.current_stream(table.device)
+    stream.wait_event(built)  # type: ignore[arg-type]
+    table.record_stream(stream)
+
+
+if hasattr(os, "register_at_fork"):  # a child must not inherit the lock while another thread holds it
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

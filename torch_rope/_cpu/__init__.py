@@ -1,0 +1,1 @@
+"""The Numba kernels. They are imported on first use, so that `import torch_rope` stays quick."""
