@@ -282,27 +282,6 @@ def test_the_operators_pass_opcheck():
         torch.library.opcheck(operator, args)
 
 
-def test_the_operator_that_the_compiler_takes_apart_passes_opcheck():
-    def check_each(graph, example_inputs):
-        class Check(torch.fx.Interpreter):
-            def call_function(self, target, args, kwargs):
-                if target is torch.ops.torch_rope.rotary.default:
-                    calls.append(torch.utils._pytree.tree_map_only(torch.Tensor, as_leaf, args))
-                return super().call_function(target, args, kwargs)
-
-        return Check(graph).run
-
-    def as_leaf(x):
-        return x.detach().clone().requires_grad_(x.requires_grad)
-
-    calls = []
-    for name, norm in (("rotary", False), ("learnable", True)):
-        counted(make_block(name, torch.float32, qk_norm=norm), check_each)[0](torch.randn(2, 6, 32))
-    assert len(calls) == 2
-    for args in calls:
-        torch.library.opcheck(torch.ops.torch_rope.rotary.default, args)
-
-
 def test_a_compiled_call_still_names_its_mistake():
     torch.compiler.reset()
     compiled = torch.compile(tr.RotaryEmbedding(16), backend="aot_eager")

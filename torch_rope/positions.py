@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_rope._core.checks import check_int
-from torch_rope._core.inputs import check_mask, count_real
+from torch_rope._core.inputs import check_mask, count_tokens
 from torch_rope._core.packing import document_bounds, document_positions, join_ranges
 
 __all__ = [
@@ -28,7 +28,7 @@ def positions_from_mask(attention_mask: Tensor) -> Tensor:
     [[0, 0, 0, 1], [0, 1, 2, 0]]
     """
     check_mask(attention_mask)
-    return count_real(attention_mask)
+    return count_tokens(attention_mask)
 
 
 def packed_positions(cu_seqlens: Tensor | Sequence[int], total: int | None = None) -> Tensor:

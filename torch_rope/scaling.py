@@ -17,12 +17,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from torch_rope._core.checks import check_int, check_number
-from torch_rope._core.tables import constant
+from torch_rope._core.constants import constant
 
 __all__ = [
     "NTK",
@@ -38,7 +39,12 @@ __all__ = [
 
 
 class Scaling(ABC):
-    """A rule that maps the plain frequencies to the ones in use."""
+    """A rule that maps the plain frequencies to the ones in use.
+
+    On a grid it gets each axis's frequencies in turn, unless `per_pair` says that it has a value for every pair.
+    """
+
+    per_pair: ClassVar[bool] = False
 
     @abstractmethod
     def scale(self, frequencies: Tensor, theta: float) -> Tensor:
@@ -211,6 +217,8 @@ class LongRoPE(LengthDependent):
     `factor`, the extended length over the original, only sets the default `attention_factor`.
     """
 
+    per_pair: ClassVar[bool] = True
+
     short_factor: Sequence[float]
     long_factor: Sequence[float]
     original_length: int
@@ -236,7 +244,7 @@ class LongRoPE(LengthDependent):
             )
         # Kept on the device, since sending them there would make every call wait.
         short, long = constant(
-            _float64, (tuple(self.short_factor), tuple(self.long_factor)), frequencies.device
+            _float64, frequencies.device, (tuple(self.short_factor), tuple(self.long_factor))
         )
         return frequencies / torch.where(length > self.original_length, long, short)
 
@@ -266,7 +274,7 @@ class Proportional(Scaling):
         return frequencies * turning / self.factor
 
 
-def _float64(values: Sequence[Sequence[float]], device: torch.device) -> Tensor:
+def _float64(device: torch.device, values: Sequence[Sequence[float]]) -> Tensor:
     return torch.tensor(values, dtype=torch.float64, device=device)
 
 

@@ -11,7 +11,8 @@ from oracle import CAUSAL_ONLY, ENCODINGS, make_block
 from torch.testing import assert_close
 
 import torch_rope as tr
-from torch_rope.attention import pieces, rectified, scores
+from torch_rope.attention import blocks as block_loop
+from torch_rope.attention import scores
 
 every_encoding = pytest.mark.parametrize("name", ENCODINGS)
 with_and_without_window = pytest.mark.parametrize("window", [None, 5])
@@ -22,10 +23,9 @@ EXACT = {"atol": 1e-11, "rtol": 1e-9}
 def blocks(request, monkeypatch):
     """Short inputs take the same path as long ones."""
     if request.param == "small blocks":
-        monkeypatch.setattr(pieces, "block_size", lambda x: 4)
+        monkeypatch.setattr(block_loop, "block_size", lambda x: 4)
         monkeypatch.setattr(scores, "_MIN_SLIDING_QUERIES", 3)
-        monkeypatch.setattr(rectified, "_FEW_KEYS", 0)
-        monkeypatch.setattr(pieces, "_MAX_SAVED_SCORES", 1000)
+        monkeypatch.setattr(block_loop, "_MAX_SAVED_SCORES", 1000)
 
 
 def inputs(*shape):

@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensorMode
 
 import torch_rope as tr
 from torch_rope import scaling
-from torch_rope._core import angles, tables
+from torch_rope._core import inv_freq, tables
 
 
 @pytest.fixture(autouse=True)
@@ -157,7 +157,7 @@ def test_length_dependent_rules_keep_no_state_and_treat_rows_apart(cpu_backend, 
 def test_angles_on_a_device_without_float64():
     frequencies, x = plain_frequencies(128)[None, None], torch.randn(1, 4, 1000, 128)
     for positions in (torch.randint(-(2**31), 2**31, (1000,)), torch.randn(1000) * 1e4):
-        rows = angles._cos_sin_in_fixed_point(positions[None, :, None], frequencies, 1.0, torch.float32)
+        rows = inv_freq._cos_sin_in_fixed_point(positions[None, :, None], frequencies, 1.0, torch.float32)
         assert_exact(tr.apply_rotary(x, *rows), oracle.rotate(x, positions, frequencies[0, 0]))
 
 

@@ -45,7 +45,7 @@ rope, dynamic = RotaryEmbedding(8), RotaryEmbedding(8, scaling=scaling.DynamicNT
         (lambda: rope(X, X, offset=torch.arange(5)), r"one value per row, \(2,\)"),
         (lambda: rope(X, X, offset=0.5), "offset=0.5 must be an int"),
         (lambda: rope(X, X, offset=2**63), "at most"),
-        (lambda: rope(X, X, q_norm=nn.LayerNorm(8)), "q_norm is a LayerNorm"),
+        (lambda: rope(X, X, q_norm=torch.ones(8)), "q_norm is a torch.float32 tensor"),
         (lambda: rope(X, X, k_norm=nn.RMSNorm(4)), r"k_norm has shape \(4,\)"),
         (lambda: rope.shift(X[:, :, :2], torch.arange(2)), "per row or per token"),
         (lambda: dynamic.rotate(X), "pass length="),

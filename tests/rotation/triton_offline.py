@@ -70,7 +70,7 @@ VARIANTS = {
 
 if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentDevice())
-    gpu.rotate_kernel, gpu.obstacle = CompileOnly(), lambda x: None
+    gpu.rotate_kernel, gpu.unsupported = CompileOnly(), lambda x: None
     report = {}
     for name, options in VARIANTS.items():
         compiled.clear()

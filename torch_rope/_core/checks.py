@@ -38,6 +38,8 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 
 def describe(value: object) -> str:
+    if isinstance(value, Tensor) and value.is_nested:
+        return "a nested tensor"
     if isinstance(value, Tensor):
         return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
     return f"of type {type(value).__name__}"

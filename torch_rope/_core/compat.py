@@ -1,85 +1,246 @@
-"""Whether tensors are real, so that they can be cached and handed to a kernel as pointers."""
+"""What state torch is in, what kind of tensor a call has, and all that differs between releases of torch.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+Every private name of torch that the package uses is looked up here. Where one is missing, a slower way serves.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _has_storage, _is_tracing, _len_torch_dispatch_stack
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, nn.Parameter)
+IMPORTING_PROCESS = os.getpid()  # any other is a fork
 
 
-def is_transformed() -> bool:
-    """Under vmap, grad or jvp, or forward-mode autograd."""
-    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+def _find(path: str) -> Any:
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch)
+
+
+_functorch_is_active = _find("_C._are_functorch_transforms_active")
+_count_dispatch_modes = _find("_C._len_torch_dispatch_stack")
+_is_jit_tracing = _find("_C._is_tracing") or torch.jit.is_tracing
+_assert_async, _check = _find("_assert_async"), _find("_check")
+_creation_meta, _ORDINARY_VIEW = (
+    _find("_C._autograd._get_creation_meta"),
+    _find("_C._autograd.CreationMeta.DEFAULT"),
+)
+_exclude_key, _DispatchKey = _find("_C._SetExcludeDispatchKeyGuard"), _find("_C.DispatchKey")
+_MODE_SWITCHES = list(filter(None, map(_find, ("_C._DisableTorchDispatch", "_C._DisableFuncTorch"))))
+
+# The public function hides the softmax's logsumexp. This one returns it, with no gradient. It may be None.
+cpu_flash_attention = _find("_scaled_dot_product_flash_attention_for_cpu")
+# torch's extension module, through which its OpenMP runtime can be reached. It may be None.
+TORCH_LIBRARY: str | None = _find("_C.__file__")
+
+# Without these, a mode that records operations could go unnoticed, so no kernel may run.
+_SEES_MODES = bool(_functorch_is_active and _count_dispatch_modes and hasattr(forward_ad, "_current_level"))
+HAS_AUTOGRAD_IN_OPERATORS = bool(_exclude_key and _DispatchKey)
+
+
+# Modes
 
 
 def is_eager() -> bool:
     """Nothing is recording, faking or transforming torch's operations."""
-    return not (is_dynamo_compiling() or _len_torch_dispatch_stack() or is_transformed() or _is_tracing())
+    if is_dynamo_compiling() or is_transformed() or _is_jit_tracing():
+        return False
+    if _SEES_MODES:
+        return not _count_dispatch_modes()
+    return not torch.compiler.is_compiling() and type(torch.empty(0)) is Tensor
+
+
+def is_transformed() -> bool:
+    """Under vmap, grad or jvp, or forward-mode autograd."""
+    if _SEES_MODES:
+        return bool(_functorch_is_active()) or forward_ad._current_level >= 0
+    if is_dynamo_compiling():
+        return False
+    try:
+        _Untransformable.apply()
+    except RuntimeError:
+        return True
+    return False
+
+
+class _Untransformable(torch.autograd.Function):
+    """It has no `setup_context`, so calling it under a transform raises."""
+
+    @staticmethod
+    def forward(ctx: Any) -> Tensor:
+        return torch.empty(0, device="cpu")
 
 
 def is_exporting() -> bool:
-    """torch's own function is true under plain torch.compile too, in 2.11 and earlier."""
-    return torch.compiler._is_exporting_flag
+    # Up to torch 2.11, the public function is true under torch.compile too. That costs speed only.
+    if hasattr(torch.compiler, "_is_exporting_flag"):
+        return bool(torch.compiler._is_exporting_flag)
+    if hasattr(torch.compiler, "is_exporting"):
+        return torch.compiler.is_exporting()
+    return bool(getattr(torch.compiler, "_is_compiling_flag", True))  # torch 2.6 sets it for export alone
 
 
 def may_call_operators() -> bool:
     """Under torch.compile alone: an exported graph has to run without this package."""
-    return is_dynamo_compiling() and not is_exporting() and not is_transformed()
+    return _SEES_MODES and is_dynamo_compiling() and not is_exporting() and not is_transformed()
+
+
+def is_capturing(device: torch.device) -> bool:
+    """A CUDA graph is being captured, so operations are recorded and do not run."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def is_known(fact: bool) -> bool:
     """False where a fact about traced sizes might not hold, so that asking costs no second graph."""
+    if is_eager():
+        return fact
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(fact)
 
 
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Real arithmetic on settings, even while a model is built under a fake-tensor mode."""
+    with ExitStack() as stack:
+        for switch in _MODE_SWITCHES:
+            stack.enter_context(switch())
+        yield
+
+
+# Tensors
+
+
 def are_plain(tensors: tuple[Tensor, ...]) -> bool:
-    """The values of each tensor are just what its memory holds."""
-    for x in tensors:
-        if type(x) not in PLAIN_TYPES or not _has_storage(x) or x.is_neg() or x._is_zerotensor():
-            return False
-    return True
+    """The values of each tensor are just what its memory holds, so a kernel may read it by address."""
+    return _SEES_MODES and all(map(_has_memory, tensors))
 
 
-def is_distributed(x: Tensor) -> bool:
-    """Whether `x` is a DTensor, without the cost of importing that class."""
-    return hasattr(x, "device_mesh")
+def _has_memory(x: Tensor) -> bool:
+    if type(x) not in PLAIN_TYPES or x.is_nested or x.is_meta or x.is_neg():
+        return False
+    try:
+        return x.untyped_storage().data_ptr() != 0 or x.numel() == 0
+    except RuntimeError:  # sparse and batched tensors have no storage
+        return False
+
+
+def is_wrapper(x: Tensor) -> bool:
+    """A subclass that torch.compile takes apart, and that would not know our operators."""
+    return hasattr(type(x), "__tensor_flatten__")
 
 
 def is_readable(x: Tensor) -> bool:
     """Whether the values of `x` can be looked at without waiting for a device or breaking a graph."""
-    return x.is_cpu and is_eager() and type(x) in PLAIN_TYPES and _has_storage(x)
+    return x.is_cpu and can_wait_for(x)
 
 
 def can_wait_for(x: Tensor) -> bool:
     """Whether the values of `x` can be looked at, if need be after waiting for its device."""
-    if x.is_cpu:
-        return is_readable(x)
-    return is_eager() and are_plain((x,)) and not x.is_meta and not is_capturing(x.device)
+    return is_eager() and _has_memory(x) and (x.is_cpu or not is_capturing(x.device))
 
 
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+def needs_grad(tensors: tuple[Tensor, ...]) -> bool:
+    if torch.is_grad_enabled():
+        for x in tensors:
+            if x.requires_grad:
+                return True
+    return False
 
 
-def distributed_like(value: Tensor, x: Tensor) -> Tensor:
-    """`value`, which every rank has, as a replicated DTensor if `x` is a DTensor."""
-    if type(x) in PLAIN_TYPES or not is_distributed(x) or is_distributed(value):
-        return value
-    from torch.distributed.tensor import DTensor, Replicate
+def autograd_allows_writing(x: Tensor) -> bool | None:
+    """For a tensor that requires grad. None where only torch's own in-place operations can tell."""
+    if not (_creation_meta and hasattr(x, "_base")):
+        return False if x.is_leaf else None
+    if x._base is None:
+        return not x.is_leaf
+    return not x._base.is_leaf and _creation_meta(x) == _ORDINARY_VIEW
 
-    mesh = x.device_mesh  # type: ignore[attr-defined]
-    return DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim)
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fail where `condition` is false, without making the host wait and without breaking a graph."""
+    if is_transformed():  # vmap has no assertions
+        return
+    if _assert_async:
+        _assert_async(condition, message)
+    elif can_wait_for(condition) and not condition:
+        raise RuntimeError(message)
+
+
+def assume(fact: bool) -> None:
+    """Tell the compiler something about a size that it read from a tensor."""
+    if _check:
+        _check(fact)
+
+
+# Modules
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_SEES_HOOKS = all(
+    hasattr(nn.Module(), name) and hasattr(nn.modules.module, f"_global{name}") for name in _HOOKS
+)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling `module` may do more than its class's `forward`, as pruning, offloading and FSDP do."""
+    everywhere = nn.modules.module
+    return not _SEES_HOOKS or bool(
+        "forward" in module.__dict__
+        or module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or everywhere._global_forward_hooks
+        or everywhere._global_forward_pre_hooks
+        or everywhere._global_backward_hooks
+        or everywhere._global_backward_pre_hooks
+    )
+
+
+def with_parameters(module: Any, replacements: Mapping[Any, Tensor]) -> Any:
+    """A view of `module` with other tensors in place of its parameters. The module stays as it is."""
+    view = object.__new__(type(module))
+    view.__dict__.update(
+        module.__dict__,
+        _parameters={name: replacements.get(value) for name, value in module._parameters.items()},
+        _modules={
+            name: None if child is None else with_parameters(child, replacements)
+            for name, child in module._modules.items()
+        },
+    )
+    return view
+
+
+# Operators
+
+
+def causal_lower_right(queries: int, keys: int) -> Tensor:
+    """torch's stand-in for a causal mask. Its import is slow, and built at full size it reserves the whole square."""
+    from torch.nn.attention import bias
+
+    stand_in = bias.causal_lower_right(1, 1)
+    stand_in.seq_len_q, stand_in.seq_len_kv = queries, keys
+    return stand_in
+
+
+def custom_op(name: str, schema: str, *, reads_values: bool = False) -> Callable[..., Any]:
+    """`reads_values` keeps the operator out of CUDA graphs, where torch has a tag for that."""
+    unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)
+    options: dict[str, Any] = {"tags": (unsafe,)} if reads_values and unsafe else {}
+    return torch.library.custom_op(f"torch_rope::{name}", mutates_args=(), schema=schema, **options)
 
 
 @contextmanager
-def untraced() -> Iterator[None]:
-    """Real arithmetic on settings, even while a model is built under a fake-tensor mode."""
-    with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+def autograd_in_operator() -> Iterator[None]:
+    """torch switches autograd off inside an operator. This needs `HAS_AUTOGRAD_IN_OPERATORS`."""
+    with (
+        _exclude_key(_DispatchKey.AutogradFunctionality, False),
+        _exclude_key(_DispatchKey.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
         yield

@@ -1,21 +1,32 @@
-"""Reading DTensors without communication. This module is imported only when one arrives."""
+"""Reading DTensors without communication. Their class is slow to import, so that waits until one arrives."""
 
 from typing import Any
 
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial, Shard
-from torch.distributed.tensor.placement_types import _StridedShard
-
-from torch_rope._core.compat import distributed_like
 
 Span = tuple[int, int]  # start, size
 
 
-def spans(x: DTensor) -> list[Span]:
+def is_distributed(x: Tensor) -> bool:
+    return hasattr(x, "device_mesh")
+
+
+def distributed_like(value: Tensor, x: Any) -> Tensor:
+    """`value`, which every rank has, as a replicated DTensor if `x` is a DTensor."""
+    if not is_distributed(x) or is_distributed(value):
+        return value
+    from torch.distributed.tensor import DTensor, Replicate
+
+    return DTensor.from_local(value, x.device_mesh, [Replicate()] * x.device_mesh.ndim)
+
+
+def spans(x: Any) -> list[Span]:
     """Where this rank's shard lies in each dimension."""
+    from torch.distributed.tensor import Shard
+
     held, mesh = [(0, size) for size in x.shape], x.device_mesh
     for axis, place in enumerate(x.placements):
-        if isinstance(place, Shard) and not isinstance(place, _StridedShard):
+        if type(place) is Shard:  # FSDP's strided shards are not one span
             start, size = held[place.dim]
             share = (size + mesh.size(axis) - 1) // mesh.size(axis)  # as torch.chunk cuts it
             first = min(share * mesh.get_local_rank(axis), size)
@@ -27,8 +38,10 @@ def spans(x: DTensor) -> list[Span]:
     return held
 
 
-def take(value: Tensor, wanted: dict[int, Span], x: DTensor) -> Tensor:
+def take(value: Tensor, wanted: dict[int, Span], x: Any) -> Tensor:
     """The part of `value`, which describes the whole sequence, that goes with this rank's shard of `x`."""
+    from torch.distributed.tensor import DTensor, Partial
+
     shape = value.shape
     if value.requires_grad:
         value = distributed_like(value, x)

@@ -1,40 +1,49 @@
 """The ways a caller says where tokens are (positions, offsets, masks), checked."""
 
+from typing import TypeGuard
+
 import torch
 from torch import Tensor
 
 from torch_rope._core.checks import check_int, describe
-from torch_rope._core.compat import is_eager, is_readable
+from torch_rope._core.compat import assert_on_device, is_eager, is_known, is_readable
+from torch_rope._core.precision import widest_float
 
 MAX_OFFSET = 2**62
 Offset = int | Tensor | list[int] | tuple[int, ...]
+_NOT_A_PADDING_MASK = (
+    "attention_mask holds values other than 0 and 1, or only floating-point zeros; pass 1 for a real token and "
+    "0 for padding, not an additive mask (for that, pass attention_mask == 0), and mark packed documents "
+    "with cu_seqlens"
+)
+
+
+def is_plain_offset(offset: Offset) -> TypeGuard[int]:
+    """One int for all rows, which a kernel adds by itself."""
+    return type(offset) is int and -MAX_OFFSET <= offset <= MAX_OFFSET
 
 
 def check_mask(attention_mask: Tensor) -> bool:
-    """Whether it may hide a token. Its values are read unless that would mean a wait."""
-    if not isinstance(attention_mask, Tensor) or attention_mask.ndim not in (1, 2):
-        raise ValueError(
-            f"attention_mask is {describe(attention_mask)}; expected (batch, seq), 1 for a real token"
-        )
-    if not is_readable(attention_mask) or attention_mask.numel() == 0:
-        return True
-    low, high = attention_mask.aminmax()
-    least = low.item()
-    if not (least >= 0 and high.item() <= 1) or (
-        attention_mask.is_floating_point() and attention_mask.frac().any()
-    ):
-        raise ValueError(
-            "attention_mask holds values other than 0 and 1; pass 1 for a real token and 0 for padding, "
-            "not an additive mask, and mark packed documents with cu_seqlens"
-        )
-    return not least
+    """Whether it may hide a token. Where reading it would mean a wait, its device checks it."""
+    mask = attention_mask
+    if not isinstance(mask, Tensor) or mask.ndim not in (1, 2):
+        raise ValueError(f"attention_mask is {describe(mask)}; expected (batch, seq), 1 for a real token")
+    readable = is_readable(mask)
+    if mask.dtype is not torch.bool and not is_known(mask.numel() == 0):
+        valid = (mask == mask.bool()).all()
+        if mask.is_floating_point():  # nothing but zeros is an additive mask that hides nothing
+            valid = valid & mask.bool().any()
+        if not readable:
+            assert_on_device(valid, _NOT_A_PADDING_MASK)
+        elif not valid:
+            raise ValueError(_NOT_A_PADDING_MASK)
+    return not (readable and mask.all())
 
 
-def count_real(attention_mask: Tensor) -> Tensor:
+def count_tokens(attention_mask: Tensor) -> Tensor:
     """For a checked mask, the number of real tokens before each real token, and 0 at padding."""
-    binary = attention_mask.dtype is torch.int64 and attention_mask.is_cpu and is_eager()
-    real = attention_mask if binary else attention_mask.bool().long()
-    return real.cumsum(-1).sub_(real).mul_(real)
+    mask = attention_mask.bool()
+    return (mask.cumsum(-1) - 1) * mask
 
 
 def check_positions(positions: Tensor, batch: int, seq: int, num_axes: int = 1) -> None:
@@ -66,12 +75,12 @@ def resolve_positions(
 ) -> Tensor:
     """The checked positions of a call, with the offset added, as int64 or float64 on `device`."""
     if positions is None:
-        if type(offset) is int and is_eager() and 0 <= offset <= MAX_OFFSET:
+        if is_plain_offset(offset):
             return torch.arange(offset, offset + seq, device=device)
         positions = torch.arange(seq, device=device)
     else:
         check_positions(positions, batch, seq, num_axes)
-        positions = widen(positions if positions.device == device else positions.to(device))
+        positions = widen(positions.to(device))
     if isinstance(offset, (list, tuple)):
         offset = torch.tensor(offset, device=device)
     if not isinstance(offset, Tensor):
@@ -88,11 +97,7 @@ def resolve_positions(
 
 def widen(positions: Tensor) -> Tensor:
     """As int64 or float64, so that adding an offset loses nothing."""
-    if positions.dtype is torch.int64:
-        return positions
-    if not positions.is_floating_point():
-        return positions.long()
-    return positions.float() if positions.is_mps else positions.double()
+    return widest_float(positions) if positions.is_floating_point() else positions.long()
 
 
 def by_axis(positions: Tensor) -> Tensor:

@@ -8,13 +8,12 @@ import os
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_rope._core.compat import is_capturing, is_eager
+from torch_rope._core.compat import is_capturing
 
 MAX_BYTES_PER_DEVICE = 256 * 2**20
 MAX_TABLES_PER_DEVICE = 64
@@ -88,17 +87,6 @@ def lookup(
     if entry.built is not None:
         _share_with_stream(entry.table, entry.built)
     return entry.table
-
-
-def constant(build: Callable[..., Tensor], *settings: Hashable) -> Tensor:
-    """A few values that depend on `settings` alone. They are kept for good, unless a graph is being traced."""
-    return _kept(build, *settings) if is_eager() else build(*settings)
-
-
-@cache
-def _kept(build: Callable[..., Tensor], *settings: Hashable) -> Tensor:
-    with torch.inference_mode(False):
-        return build(*settings)
 
 
 def _build(

@@ -4,7 +4,6 @@ A thread takes one KV head at a time, with its group of queries, and keeps a run
 """
 
 import math
-from functools import cache
 from typing import Any, NamedTuple
 
 import numba
@@ -15,14 +14,16 @@ from numba import types
 from numba.core import cgutils
 
 from torch_rope._cpu.intrinsics import (
+    TEAM_BYTES,
     address_of,
     emitter,
+    packer,
     read_float32,
     reader,
+    share_of,
     stack_array,
 )
 from torch_rope._cpu.simd import INT32, INT64, Memory, Sum, Vector, chunks
-from torch_rope._cpu.threads import thread_count, thread_index
 
 _TILE = 32
 _LANES = 16
@@ -45,25 +46,23 @@ class Place(NamedTuple):
 
 
 class Job(NamedTuple):
-    """The mask, if any, is added to the scores. It and `log_totals` are float32; the outputs are contiguous."""
+    """The mask, if any, is added to the scores. It and `lse` are float32; the outputs are contiguous."""
 
     batch: int = 0
     kv_heads: int = 0
     keys: int = 0
-    parallel: int = 0
     scale: float = 0.0
     out: int = 0
-    log_totals: int = 0
+    lse: int = 0
     q: Place = Place()
     k: Place = Place()
     v: Place = Place()
     mask: Place = Place()
 
 
-_read_job = reader(Job())
+_read_job, pack_job = reader(Job()), packer(Job())
 
 
-@cache
 def compile_kernel(variant: Variant) -> Any:
     """A C function that takes the address of a `Job`."""
     group, width, itemsize = variant.group, variant.width, variant.dtype.itemsize
@@ -77,13 +76,12 @@ def compile_kernel(variant: Variant) -> Any:
 
     @numba.cfunc(types.void(types.voidptr), error_model="numpy")
     def kernel(job_pointer: Any) -> None:
-        job = _read_job(address_of(job_pointer))
+        job = _read_job(address_of(job_pointer) + TEAM_BYTES)
         q, k, v, mask = job.q, job.k, job.v, job.mask
         queries, sums, scores = new_vectors(), new_vectors(), new_scores()
         tops, totals = new_numbers(), new_numbers()
-        thread, threads = (thread_index(), thread_count()) if job.parallel else (0, 1)
-        items = job.batch * job.kv_heads
-        for item in range(items * thread // threads, items * (thread + 1) // threads):
+        begin, end = share_of(address_of(job_pointer), job.batch * job.kv_heads)
+        for item in range(begin, end):
             batch, kv_head = item // job.kv_heads, item % job.kv_heads
             for member in range(group):
                 query = q.address + (batch * q.batch + (kv_head * group + member) * q.head) * itemsize
@@ -114,8 +112,8 @@ def compile_kernel(variant: Variant) -> Any:
                 total, head = totals[member], item * group + member
                 share = numpy.float32(1 / total if total else 0.0)
                 narrow((address_of(sums) + 4 * member * width, job.out + head * width * itemsize, share))
-                if job.log_totals:
-                    _write_float32((job.log_totals + 4 * head, numpy.float32(tops[member] + math.log(total))))
+                if job.lse:
+                    _write_float32((job.lse + 4 * head, numpy.float32(tops[member] + math.log(total))))
 
     return kernel
 
@@ -209,4 +207,4 @@ def _exp(x: Vector) -> Vector:
     series = rest.polynomial([1 / math.factorial(n) for n in range(8)])
     # Adding 2**23 leaves an integer's bits at the bottom of the float, and the shift makes them an exponent.
     power = (twos + (2.0**23 + 127)).reinterpret(INT32).emit("shl", 23).reinterpret(ir.FloatType())
-    return x.is_below(-87.0).select(Vector(x.builder, x.value.type(None)), series * power)
+    return x.is_below(-87.0).select(x.constant(0.0), series * power)

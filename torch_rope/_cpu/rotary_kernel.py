@@ -5,15 +5,15 @@ Addresses and strides are in bytes.
 """
 
 import math
-from functools import cache
 from typing import Any, NamedTuple
 
 import numba
 import torch
 from numba import types
 
-from torch_rope._core.angles import compute_dtype
+from torch_rope._core.precision import compute_dtype
 from torch_rope._cpu.intrinsics import (
+    TEAM_BYTES,
     address_of,
     emitter,
     flatten,
@@ -22,10 +22,10 @@ from torch_rope._cpu.intrinsics import (
     read_int32,
     read_int64,
     reader,
+    share_of,
     stack_array,
 )
-from torch_rope._cpu.rotary_math import Variant, emit_head, emit_row
-from torch_rope._cpu.threads import thread_count, thread_index
+from torch_rope._cpu.rotary_math import Variant, emit_head, emit_inverse_rms, emit_row, emit_split_row
 
 MAX_TILE = 256
 _ROW_BYTES_PER_TILE = 2**17
@@ -66,7 +66,6 @@ class Job(NamedTuple):
     """What changes with each call. The pairs are for q and k."""
 
     layout: int = 0
-    parallel: int = 0
     sources: tuple[int, int] = (0, 0)
     targets: tuple[int, int] = (0, 0)
     cos: int = 0  # given rows, or a table of `table_rows` positions
@@ -86,11 +85,11 @@ class NormJob(NamedTuple):
 
 
 _read_job, _read_norms, _read_layout = reader(Job()), reader(NormJob()), reader(Layout())
-_JOB_BYTES = 8 * len(list(flatten(Job())))
+_JOB_BYTES = TEAM_BYTES + 8 * len(list(flatten(Job())))
 _NO_NORMS = NormJob()
 
 
-@numba.njit
+@numba.njit(inline="always")
 def _distance(strides: Strides, batch: int, head: int, token: int) -> int:
     return batch * strides.batch + head * strides.head + token * strides.token
 
@@ -100,37 +99,42 @@ def largest_tile(variant: Variant) -> int:
     return min(max(_ROW_BYTES_PER_TILE // row_bytes, 1), MAX_TILE)
 
 
-@cache
 def compile_kernel(variant: Variant) -> Any:
     """A C function that takes the address of a `Job`."""
     num_axes, itemsize = variant.num_axes, compute_dtype(variant.dtype).itemsize
     row_bytes, head_bytes = variant.geometry.rotary_dim * itemsize, variant.geometry.head_dim * itemsize
     has_norms = variant.weight_dtype is not None
-    rotate_head, compute_row = emitter(emit_head, variant), emitter(emit_row, variant)
+    backward, splits_rows, per_head = variant.inverse, variant.splits_rows, variant.per_head
+    rotate_head, measure = emitter(emit_head, variant), emitter(emit_inverse_rms, variant)
+    compute_row, split_row = emitter(emit_row, variant), emitter(emit_split_row, variant)
+    new_scales = stack_array(types.float64, 2)
     new_rows = stack_array(types.uint8, largest_tile(variant) * row_bytes)
     new_addresses = stack_array(types.int64, MAX_TILE)
     new_position = stack_array(types.float64, max(num_axes, 1))
 
     @numba.cfunc(types.void(types.voidptr), error_model="numpy")
     def kernel(job_pointer: Any) -> None:
-        job = _read_job(address_of(job_pointer))
+        job = _read_job(address_of(job_pointer) + TEAM_BYTES)
         norms = _read_norms(address_of(job_pointer) + _JOB_BYTES) if has_norms else _NO_NORMS
         layout = _read_layout(job.layout)
         kind, angle_strides = layout.position_kind, layout.angle_strides
         computed, rows, position = address_of(new_rows()), new_addresses(), new_position()
-        sin_after_cos = job.sin - job.cos if num_axes == 0 else row_bytes // 2
-        thread, threads = (thread_index(), thread_count()) if job.parallel else (0, 1)
-        items = (layout.seq + layout.tile - 1) // layout.tile * layout.batch
-        begin = items * thread // threads
-        for item in range(begin, items * (thread + 1) // threads):
+        sin_after_cos = job.sin - job.cos if num_axes == 0 and not splits_rows else row_bytes // 2
+        scales = address_of(new_scales())
+        begin, end = share_of(
+            address_of(job_pointer), (layout.seq + layout.tile - 1) // layout.tile * layout.batch
+        )
+        for item in range(begin, end):
             batch, first = item % layout.batch, item // layout.batch * layout.tile
             count = min(layout.tile, layout.seq - first)
 
             # Find each token's row, unless it is the same as for the previous row of the batch.
             for slot in range(count if item == begin or batch == 0 or angle_strides.batch else 0):
                 at = batch * angle_strides.batch + (first + slot) * angle_strides.token
+                own = computed + slot * row_bytes
                 if num_axes == 0:
-                    rows[slot] = job.cos + at
+                    rows[slot] = own if splits_rows else job.cos + at
+                    split_row((own, job.cos + at, job.sin + at))
                     continue
                 index = -1
                 for axis in range(num_axes):
@@ -146,10 +150,12 @@ def compile_kernel(variant: Variant) -> Any:
                     index += job.offset
                     position[axis] = index
                 if 0 <= index < job.table_rows:
-                    rows[slot] = job.cos + index * row_bytes
+                    cos = job.cos + index * row_bytes
+                    rows[slot] = own if splits_rows else cos
+                    split_row((own, cos, cos + row_bytes // 2))
                 else:
-                    rows[slot] = computed + slot * row_bytes
-                    compute_row((rows[slot], address_of(position), job.frequencies, layout.factor))
+                    rows[slot] = own
+                    compute_row((own, address_of(position), job.frequencies, layout.factor))
 
             for side in range(2):
                 heads, heads_per_row, eps, source, target, norm_input = layout.sides[side]
@@ -165,11 +171,19 @@ def compile_kernel(variant: Variant) -> Any:
                     x = job.sources[side] + _distance(source, batch, head, first + slot)
                     out = job.targets[side] + _distance(target, batch, head, first + slot)
                     saved = norms.norm_inputs[side] + _distance(norm_input, batch, head, first + slot)
-                    for inner in range(heads if heads_inside else count):
+                    run = heads if heads_inside else count
+                    if has_norms and run:
+                        measure((scales, saved if backward else x, eps))
+                    for inner in range(run):
+                        # A head ahead, so that the wait for its square root is spent rotating this one.
+                        if has_norms and inner + 1 < run:
+                            ahead = saved + input_step if backward else x + source_step
+                            measure((scales + 8 * (~inner & 1), ahead, eps))
                         cos = rows[outer if heads_inside else inner]
-                        if num_axes == 0 and heads_per_row:
+                        if per_head:
                             cos += (inner if heads_inside else outer) // heads_per_row * angle_strides.head
-                        rotate_head((x, out, cos, cos + sin_after_cos, weight, eps, saved, weight_grad))
+                        scale = scales + 8 * (inner & 1)
+                        rotate_head((x, out, cos, cos + sin_after_cos, weight, scale, saved, weight_grad))
                         x, out, saved = x + source_step, out + target_step, saved + input_step
 
     return kernel

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from llvmlite import ir
 
-from torch_rope._core.angles import compute_dtype
+from torch_rope._core.geometry import Geometry
+from torch_rope._core.precision import compute_dtype
 from torch_rope._cpu.simd import INT64, Memory, Sum, Vector, chunks
-from torch_rope.rotation.call import Geometry
 
 LANES = 16
 _PREFETCH_BYTES = 2048  # the processor's own prefetcher stops at each page
@@ -21,7 +21,40 @@ class Variant(NamedTuple):
     geometry: Geometry
     inverse: bool
     weight_dtype: torch.dtype | None
-    num_axes: int  # 0 where the rows are given
+    num_axes: int  # 0 where cos and sin are given
+    per_head: bool  # whether those differ by head
+
+    @property
+    def by_words(self) -> bool:
+        """Whether split halves are read two channels at a time, which is how bfloat16 is widened fastest."""
+        return (
+            self.dtype is torch.bfloat16
+            and not self.geometry.interleaved
+            and self.geometry.rotary_dim % 4 == 0
+        )
+
+    @property
+    def splits_rows(self) -> bool:
+        """Whether a token's cos and sin are sorted into even and odd pairs once, for all its heads."""
+        return self.by_words and not self.per_head
+
+
+class _Split(NamedTuple):
+    """Reads and writes like `Memory`, where the even values come first and the odd ones from `middle`."""
+
+    memory: Memory
+    middle: int
+
+    def load_pairs(self, index: Any, lanes: int) -> list[Vector]:
+        return [self.memory.load(at, lanes) for at in self._places(index)]
+
+    def store(self, index: Any, vector: Vector) -> None:
+        for side, at in enumerate(self._places(index)):
+            self.memory.store(at, vector.pick(list(range(side, len(vector), 2))))
+
+    def _places(self, index: Any) -> tuple[Any, Any]:
+        even = self.memory.builder.lshr(index, INT64(1))
+        return even, self.memory.builder.add(even, INT64(self.middle))
 
 
 class _Normalized(NamedTuple):
@@ -57,50 +90,60 @@ def emit_head(
     cos: Any,
     sin: Any,
     weight: Any,
-    eps: Any,
+    inverse_rms: Any,
     norm_input: Any,
     weight_grad: Any,
 ) -> None:
-    """One head, forward or backward. Each argument after `variant` is an address, except `eps`."""
-    wide, head_dim = compute_dtype(variant.dtype), variant.geometry.head_dim
+    """One head, forward or backward. Each argument after `variant` is an address."""
+    dtype, head_dim = compute_dtype(variant.dtype), variant.geometry.head_dim
     # A NaN takes its bits from an operand, and only the caller's rows and weights can be wider than the input.
     any_nan = variant.num_axes == 0 or variant.weight_dtype not in (None, variant.dtype)
     x, out = Memory(builder, source, variant.dtype), Memory(builder, target, variant.dtype, any_nan)
-    rows = Memory(builder, cos, wide), Memory(builder, sin, wide)
-    if variant.geometry.additive:
-        for at, lanes in chunks(builder, 0, head_dim, LANES):
-            out.store(at, x.load(at, lanes) + rows[0].load(at, lanes))
-        return
+    rows = _cos_and_sin(builder, variant, cos, sin)
     x.prefetch(_PREFETCH_BYTES, head_dim)
     if variant.weight_dtype is None:
         _rotate(variant, x, out, *rows)
         return
     weights = Memory(builder, weight, variant.weight_dtype)
+    scale = Memory(builder, inverse_rms, dtype).load(INT64(0), 1)
     if not variant.inverse:
-        _rotate(variant, _normalize(x, weights, eps, head_dim), out, *rows)
+        _rotate(variant, _Normalized(x, weights, scale), out, *rows)
         return
-    turned_back = Memory.on_stack(builder, head_dim, wide)
+    turned_back = Memory.on_stack(builder, head_dim, dtype)
     _rotate(variant, x, turned_back, *rows)
-    normalized = _normalize(Memory(builder, norm_input, variant.dtype), weights, eps, head_dim)
-    _norm_gradients(turned_back, normalized, out, Memory(builder, weight_grad, wide), head_dim)
+    normalized = _Normalized(Memory(builder, norm_input, variant.dtype), weights, scale)
+    _norm_gradients(turned_back, normalized, out, Memory(builder, weight_grad, dtype), head_dim)
 
 
-def _rotate(variant: Variant, x: Memory | _Normalized, out: Memory, cos: Memory, sin: Memory) -> None:
+def _cos_and_sin(builder: ir.IRBuilder, variant: Variant, *addresses: Any) -> list[Any]:
+    halves = [Memory(builder, address, compute_dtype(variant.dtype)) for address in addresses]
+    return (
+        [_Split(half, variant.geometry.rotary_dim // 4) for half in halves] if variant.splits_rows else halves
+    )
+
+
+def _rotate(variant: Variant, x: Memory | _Normalized, out: Memory, cos: Any, sin: Any) -> None:
     builder = out.builder
-    head_dim, rotary_dim, start, interleaved, _ = variant.geometry
-    for pair, lanes in chunks(builder, 0, rotary_dim // 2, LANES):
-        c, s = cos.load(pair, lanes), sin.load(pair, lanes)
+    head_dim, rotary_dim, start, interleaved = variant.geometry
+
+    def turn(first: Vector, second: Vector, c: Vector, s: Vector) -> tuple[Vector, Vector]:
         s = -s if variant.inverse else s
+        return (-second).call("fmuladd", s, first * c), second.call("fmuladd", c, first * s)
+
+    for pair, lanes in chunks(builder, 0, rotary_dim // 2, LANES):
+        at, partner = builder.add(INT64(start), pair), builder.add(INT64(start + rotary_dim // 2), pair)
         if interleaved:
-            at = builder.add(INT64(start), builder.add(pair, pair))
-            first, second = x.load_pairs(at, lanes)
+            at = builder.add(at, pair)
+            out.store_pairs(at, *turn(*x.load_pairs(at, lanes), cos.load(pair, lanes), sin.load(pair, lanes)))
+        elif variant.by_words:
+            places = (x, at), (x, partner), (cos, pair), (sin, pair)
+            even, odd = map(turn, *(source.load_pairs(index, lanes // 2) for source, index in places))
+            out.store_pairs(at, even[0], odd[0])
+            out.store_pairs(partner, even[1], odd[1])
         else:
-            at, partner = builder.add(INT64(start), pair), builder.add(INT64(start + rotary_dim // 2), pair)
-            first, second = x.load(at, lanes), x.load(partner, lanes)
-        first, second = (-second).call("fmuladd", s, first * c), second.call("fmuladd", c, first * s)
-        if interleaved:
-            out.store_pairs(at, first, second)
-        else:
+            first, second = turn(
+                x.load(at, lanes), x.load(partner, lanes), cos.load(pair, lanes), sin.load(pair, lanes)
+            )
             out.store(at, first)
             out.store(partner, second)
     for begin, end in ((0, start), (start + rotary_dim, head_dim)):
@@ -111,14 +154,24 @@ def _rotate(variant: Variant, x: Memory | _Normalized, out: Memory, cos: Memory,
                 out.store(at, x.load(at, lanes))
 
 
-def _normalize(x: Memory, weight: Memory, eps: Any, head_dim: int) -> _Normalized:
-    squares = Sum(x.builder, compute_dtype(x.dtype), LANES)
-    for at, lanes in chunks(x.builder, 0, head_dim, LANES):
-        values = x.load(at, lanes)
-        squares.add_product(values, values)
-    mean = squares.total() * (1 / head_dim)
-    rms = (mean + Vector.repeat(x.builder, eps, 1).convert("fptrunc", mean.value.type.element)).call("sqrt")
-    return _Normalized(x, weight, Vector(x.builder, rms.value.type([1.0])).emit("fdiv", rms))
+def emit_inverse_rms(builder: ir.IRBuilder, variant: Variant, target: Any, source: Any, eps: Any) -> None:
+    """Writes 1 / sqrt(mean(x ** 2) + eps) of one head to `target`."""
+    x, dtype, head_dim = (
+        Memory(builder, source, variant.dtype),
+        compute_dtype(variant.dtype),
+        variant.geometry.head_dim,
+    )
+    squares = [Sum(builder, dtype, LANES) for _ in range(2)]
+    for at, lanes in chunks(builder, 0, head_dim, 2 * LANES):
+        if lanes % 2 == 0 and variant.dtype is torch.bfloat16:
+            parts = x.load_pairs(at, lanes // 2)
+        else:
+            parts = [x.load(builder.add(at, INT64(i)), min(lanes - i, LANES)) for i in range(0, lanes, LANES)]
+        for total, part in zip(squares, parts, strict=False):
+            total.add_product(part, part)
+    mean = (squares[0].lanes() + squares[1].lanes()).fold(Vector.__add__) * (1 / head_dim)
+    rms = (mean + Vector.repeat(builder, eps, 1).convert("fptrunc", mean.value.type.element)).call("sqrt")
+    Memory(builder, target, dtype).store(INT64(0), rms.constant(1.0).emit("fdiv", rms))
 
 
 def _norm_gradients(grad: Memory, x: _Normalized, out: Memory, weight_grad: Memory, head_dim: int) -> None:
@@ -140,9 +193,8 @@ def emit_row(
     """One token's row of the table, from its float64 position on each axis."""
     if variant.num_axes == 0:
         return
-    _, rotary_dim, _, interleaved, additive = variant.geometry
-    pairs = rotary_dim // 2
-    out = Memory(builder, row, compute_dtype(variant.dtype))
+    pairs = variant.geometry.rotary_dim // 2
+    halves = _row_at(builder, variant, row)
     at, rates = Memory(builder, positions, torch.float64), Memory(builder, frequencies, torch.float64)
     for pair, lanes in chunks(builder, 0, pairs, LANES):
         terms = [
@@ -150,13 +202,21 @@ def emit_row(
             * rates.load(builder.add(pair, INT64(axis * pairs)), lanes)
             for axis in range(variant.num_axes)
         ]
-        cos, sin = _cos_sin(sum(terms[1:], terms[0]))
-        cos, sin = (wave * Vector.repeat(builder, factor, lanes) for wave in (cos, sin))
-        if additive and interleaved:
-            out.store_pairs(builder.add(pair, pair), sin, cos)
-        else:
-            out.store(pair, sin if additive else cos)
-            out.store(builder.add(pair, INT64(pairs)), cos if additive else sin)
+        for half, wave in zip(halves, _cos_sin(sum(terms[1:], terms[0])), strict=True):
+            half.store(pair, wave * Vector.repeat(builder, factor, lanes))
+
+
+def emit_split_row(builder: ir.IRBuilder, variant: Variant, row: Any, cos: Any, sin: Any) -> None:
+    """Copies a token's ready cos and sin to `row`, if the variant wants them in an order of its own."""
+    if variant.splits_rows:
+        for half, source in zip(_row_at(builder, variant, row), (cos, sin), strict=True):
+            for pair, lanes in chunks(builder, 0, variant.geometry.rotary_dim // 2, LANES):
+                half.store(pair, Memory(builder, source, torch.float32).load(pair, lanes))
+
+
+def _row_at(builder: ir.IRBuilder, variant: Variant, row: Any) -> list[Any]:
+    half_bytes = variant.geometry.rotary_dim // 2 * compute_dtype(variant.dtype).itemsize
+    return _cos_and_sin(builder, variant, row, builder.add(row, INT64(half_bytes)))
 
 
 def _cos_sin(angle: Vector) -> tuple[Vector, Vector]:

@@ -3,6 +3,7 @@
 Numba's own loops cannot read 16-bit floats, and fall back to scalar code when they write in place.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from llvmlite import ir
 from numba.core import cgutils
 
-from torch_rope._core.angles import compute_dtype
+from torch_rope._core.precision import compute_dtype
 
 INT16, INT32, INT64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 CACHE_LINE = 64
@@ -98,6 +99,10 @@ class Vector:
         half = len(lanes) // 2
         return combine(self.pick(lanes[:half]), self.pick(lanes[half:])).fold(combine) if half else self
 
+    def constant(self, number: float) -> "Vector":
+        """Like this vector, with `number` in every lane."""
+        return Vector(self.builder, self._operand(number))
+
     def is_nan(self) -> "Vector":
         return Vector(self.builder, self.builder.fcmp_unordered("uno", self.value, self.value))
 
@@ -112,9 +117,8 @@ class Memory:
     builder: ir.IRBuilder
     address: Any
     dtype: torch.dtype
-    any_nan: bool = (
-        True  # whether a stored NaN may have bits below bfloat16's, which rounding could carry away
-    )
+    # Whether a stored NaN may have bits below bfloat16's, which rounding could carry away.
+    any_nan: bool = True
 
     @classmethod
     def on_stack(cls, builder: ir.IRBuilder, count: int, dtype: torch.dtype) -> "Memory":
@@ -149,9 +153,13 @@ class Memory:
         if self.dtype is not torch.bfloat16:
             self.store(index, even.pick([lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)], odd))
             return
-        low, high = self._rounded_bits(even).emit("lshr", 16), self._rounded_bits(odd)
-        halves = [lane + lane % 2 * 2 * lanes for lane in range(2 * lanes)]
-        self.store_raw(index, low.reinterpret(INT16).pick(halves, high.reinterpret(INT16)))
+        if self.any_nan:  # one with nothing in its lower half cannot be rounded into a number
+            even, odd = (side.is_nan().select(side.constant(math.nan), side) for side in (even, odd))
+        # Rounding to nearest, ties to even, on 16-bit lanes: twice as many for each instruction.
+        first, second = even.reinterpret(INT32), odd.reinterpret(INT32)
+        upper, lower = _weave(first.emit("lshr", 16), second), _weave(first, second.emit("shl", 16))
+        is_even = upper.emit("not_").emit("and_", 1)
+        self.store_raw(index, upper.emit("add", lower.call("usub.sat", is_even).emit("lshr", 15)))
 
     def _rounded_bits(self, vector: Vector) -> Vector:
         """float32 bits whose upper half is the nearest bfloat16, with ties to even."""
@@ -176,6 +184,12 @@ class Memory:
     def _pointer(self, index: Any, lanes: int) -> Any:
         address = self.builder.add(self.address, self.builder.mul(index, INT64(self.dtype.itemsize)))
         return self.builder.inttoptr(address, ir.VectorType(_STORED[self.dtype], lanes).as_pointer())
+
+
+def _weave(low: Vector, high: Vector) -> Vector:
+    """For each 32-bit lane, the lower half from `low` and the upper half from `high`."""
+    halves = [lane + lane % 2 * 2 * len(low) for lane in range(2 * len(low))]
+    return low.reinterpret(INT16).pick(halves, high.reinterpret(INT16))
 
 
 class Sum:

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_rope._core.checks import check_int, check_number
-from torch_rope._core.compat import is_eager
-from torch_rope.attention.cache import KVCache
+from torch_rope.attention.cache import KVCache, all_or_nothing
 from torch_rope.attention.core import attend
 from torch_rope.attention.tokens import Tokens, encode_with_lengths, locate
 from torch_rope.encodings import PositionEncoding
@@ -61,18 +60,22 @@ class SelfAttention(nn.Module):
         running total of the lengths of the documents packed into `x`. Without `positions`, these decide them.
         """
         encoding = self.encoding or _NO_ENCODING
-        tokens = locate(x, self.dim, positions, attention_mask, cu_seqlens, cache, encoding.num_axes)
-        if cache is None or not is_eager():
-            out = self._output(tokens, encoding)
-        else:
-            with cache.used_by(self):
-                out = self._output(tokens, encoding)
-        return out if tokens.x is x else out.view(x.shape)
+        if (
+            not isinstance(cache, KVCache) or torch.compiler.is_dynamo_compiling()
+        ):  # a graph changes it at its end
+            return self._output(
+                x, locate(x, self.dim, positions, attention_mask, cu_seqlens, cache, encoding), encoding
+            )
+        with all_or_nothing([cache]):
+            tokens = locate(x, self.dim, positions, attention_mask, cu_seqlens, cache, encoding)
+            cache.claim(self)
+            return self._output(x, tokens, encoding)
 
-    def _output(self, tokens: Tokens, encoding: PositionEncoding) -> Tensor:
-        encoded = encoding.encode_input(tokens.x, tokens.positions, tokens.offset)
-        out: Tensor = self.o_proj(self._attend(encoded, tokens, encoding).transpose(1, 2).flatten(2))
-        return out
+    def _output(self, x: Tensor, tokens: Tokens, encoding: PositionEncoding) -> Tensor:
+        encoded = encoding.encode_input(tokens.without_padding(tokens.x), tokens.positions, tokens.offset)
+        heads = self._attend(encoded, tokens, encoding).transpose(1, 2).flatten(2)
+        out: Tensor = self.o_proj(tokens.without_padding(heads))  # so that every route agrees there too
+        return out if tokens.documents is None else out.view(x.shape)
 
     def _attend(self, x: Tensor, tokens: Tokens, encoding: PositionEncoding) -> Tensor:
         """Each head's output, (batch, heads, seq, width)."""
@@ -142,13 +145,13 @@ class Attention(SelfAttention):
         q, k, v = [
             split_heads(project(x), self.head_dim) for project in (self.q_proj, self.k_proj, self.v_proj)
         ]
-        slot = None if tokens.cache is None else tokens.cache.key_slot(k.shape[2])
+        slot = None if tokens.cache is None or tokens.captured else tokens.cache.key_slot(k.shape[2])
         q, k = encoding.encode_qk(q, k, tokens.positions, tokens.offset, self.q_norm, self.k_norm, slot)
-        (k, v), seen, positions = tokens.with_cache([k, v], q, encoding, self.causal, self.sliding_window)
+        (k, v), visibility, positions = tokens.with_cache([k, v], q, self, encoding, self.sliding_window)
         if encoding.reads_length:
-            q, k = encode_with_lengths(encoding, q, k, positions, seen)
+            q, k = encode_with_lengths(encoding, q, k, positions, visibility)
         scale = self.scale * encoding.softmax_scale_factor
-        return attend(q, k, v, seen, scale, encoding, self.dropout if self.training else 0.0)
+        return attend(q, k, v, visibility, scale, encoding, self.dropout if self.training else 0.0)
 
     def extra_repr(self) -> str:
         names = ("num_heads", "num_kv_heads", "head_dim", "causal", "sliding_window")

@@ -1,7 +1,8 @@
 """The key and value cache for decoding."""
 
+import copy
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from torch_rope._core.checks import check_int
-from torch_rope._core.compat import is_eager
+from torch_rope._core.compat import is_capturing, is_eager
+from torch_rope.attention.captured import Slots
 
 _MIN_HEADROOM = 16
+_STORED_NAMES = {"seen": "_length", "real": "key_padding_mask", "_keep": "keep"}  # in pickles of 0.2
 
 
 class KVCache:
@@ -19,26 +22,36 @@ class KVCache:
 
     New tokens are written into spare room, which grows by half when it runs out, or is `capacity` tokens
     from the start. With a sliding window, only the window is kept. Results never depend on the capacity.
+    A copy, shallow or deep, goes on independently.
     """
 
     def __init__(self, capacity: int | None = None) -> None:
         self.capacity = None if capacity is None else check_int("capacity", capacity)
+        self._layers: dict[int, KVCache] = {}
+        self._slots: Slots | None = None
         self.reset()
 
     def reset(self) -> None:
         """Forget everything, to start another sequence."""
-        self.seen = 0
-        self.real: Tensor | None = None  # the latest attention mask
-        self._buffers: list[Tensor] = []  # each (batch, heads, room, width)
-        self._stop = 0
-        self._keep: int | None = None
-        self._layers: dict[int, KVCache] = {}
+        self.key_padding_mask: Tensor | None = None  # of the latest call
+        self.keep: int | None = None  # how many of the latest tokens a sliding window needs
+        self._length = self._stop = 0
         self._owner: weakref.ref[nn.Module] | None = None
+        if self._is_captured():  # its graph goes on using the same memory
+            for buffer in self._buffers:
+                buffer.zero_()
+            self._write_slots()
+        else:
+            self._buffers: list[Tensor] = []  # each (batch, heads, room, width)
+            self._slots = None
+        for layer in self._layers.values():
+            layer.reset()
 
     @property
     def length(self) -> int:
         """The number of tokens seen, padding included."""
-        return self._layers[0].length if 0 in self._layers else self.seen
+        self._catch_up()
+        return self._layers[0].length if 0 in self._layers and not self._length else self._length
 
     @property
     def nbytes(self) -> int:
@@ -53,29 +66,29 @@ class KVCache:
 
     def select(self, rows: Tensor) -> None:
         """Keep, repeat or reorder the rows of the batch, as beam search does."""
-        self._buffers = [buffer[rows] for buffer in self._buffers]
-        self.real = None if self.real is None else self.real[rows]
+        self._catch_up()
+        picked = [buffer[rows] for buffer in self._buffers]
+        if self._is_captured():
+            self.check_like(picked)
+            picked = [buffer.copy_(new) for buffer, new in zip(self._buffers, picked, strict=True)]
+        elif self._slots is not None:
+            self._slots = Slots(picked[0].shape[0], picked[0].shape[2], picked[0].device)
+        self._buffers = picked
+        self.key_padding_mask = None if self.key_padding_mask is None else self.key_padding_mask[rows]
+        self._write_slots()
         for layer in self._layers.values():
             layer.select(rows)
 
-    @contextmanager
-    def used_by(self, block: nn.Module) -> Iterator[None]:
-        """Around one call. If it fails, the cache stays as it was."""
-        if self.seen and self._owner is not None and self._owner() is not block:
+    def claim(self, block: nn.Module) -> None:
+        if self._length and self._owner is not None and self._owner() is not block:
             # Two blocks on one cache would silently read each other's keys.
             raise ValueError("this cache belongs to another attention block; give block i cache.layer(i)")
-        before = self.__dict__.copy()  # enough, since held tokens are never overwritten
         self._owner = weakref.ref(block)
-        try:
-            yield
-        except BaseException:
-            self.__dict__.update(before)
-            raise
 
     def held(self) -> list[Tensor]:
         """What is remembered, in the order given to `append`."""
         count = self._count()
-        if self._keep is not None and not is_eager():
+        if self.keep is not None and not is_eager():
             # A slice would cost one more graph when the window fills.
             slots = torch.arange(self._stop - count, self._stop, device=self._buffers[0].device)
             return [buffer.index_select(2, slots) for buffer in self._buffers]
@@ -85,7 +98,9 @@ class KVCache:
         """Where the next `count` keys will go, if there is room, so that a kernel can write them there."""
         return self._buffers[0].narrow(2, self._stop, count) if is_eager() and self._has_room(count) else None
 
-    def append(self, new: list[Tensor], keep: int | None, recorded: bool) -> list[Tensor]:
+    def append(
+        self, new: list[Tensor], keep: int | None, recorded: bool, key_padding_mask: Tensor | None = None
+    ) -> list[Tensor]:
         """Add tokens and return all that are held, then drop all but the last `keep`.
 
         `recorded` says that autograd will need the result, so later calls must not write next to it.
@@ -94,11 +109,16 @@ class KVCache:
         count = new[0].shape[2]
         total = self._count() + count
         compiled_without_room = not is_eager() and (self.capacity is None or keep is not None)
+        if self._is_captured() and (recorded or not is_eager() or not self._has_room(count)):
+            raise ValueError(
+                f"a CUDA graph has captured this cache, so it takes at most capacity={self.capacity} tokens, "
+                "in eager calls under no_grad; go on with copy.copy(cache)"
+            )
         if recorded or compiled_without_room:  # in a graph, growing now and then would cost recompilations
             joined = (
                 [torch.cat(pair, 2) for pair in zip(self.held(), new, strict=True)] if self._buffers else new
             )
-            self._buffers, self._stop = joined, joined[0].shape[2]
+            self._buffers, self._stop, self._slots = joined, joined[0].shape[2], None
         else:
             if not self._has_room(count):
                 wanted = self.capacity if keep is None else None
@@ -107,10 +127,38 @@ class KVCache:
                 buffer.narrow(2, self._stop, count).copy_(tensor)  # torch skips a copy onto itself
             self._stop += count
         everything = [buffer.narrow(2, self._stop - total, total) for buffer in self._buffers]
-        self.seen, self._keep = self.seen + count, keep
+        self._length, self.keep, self.key_padding_mask = self._length + count, keep, key_padding_mask
         if keep is not None and is_eager() and self._buffers[0].shape[2] > _with_headroom(keep + 1):
             self._move(new, keep if recorded else _with_headroom(keep))
+        if not is_eager():
+            self._slots = None
+        elif (
+            self._slots is None
+            and self.capacity is not None
+            and keep is None
+            and new[0].is_cuda
+            and not recorded
+        ):
+            self._slots = Slots(new[0].shape[0], self._buffers[0].shape[2], new[0].device)
+        self._write_slots()
         return everything
+
+    def slots_for_capture(self, device: torch.device) -> Slots | None:
+        """While a CUDA graph captures a call that follows cached tokens, the record that it must go by."""
+        if not (self._buffers and is_eager() and is_capturing(device)):
+            return None
+        if self._slots is None:
+            raise ValueError(
+                "a CUDA graph would replay this step at one fixed length; capture it on a KVCache(capacity=n) that "
+                "an eager call under no_grad has begun to fill, with no sliding window"
+            )
+        return self._slots
+
+    def append_captured(self, new: list[Tensor]) -> tuple[list[Tensor], Tensor]:
+        """`append` inside a CUDA graph: all slots, and which of them hold a real token."""
+        assert self._slots is not None
+        self.check_like(new)
+        return self._buffers, self._slots.append(self._buffers, new)
 
     def promote_last(self, new: Tensor) -> Tensor:
         """Give `new` and the last of the held tensors one dtype, as when fractional positions follow whole ones."""
@@ -120,10 +168,10 @@ class KVCache:
         self._buffers = [*self._buffers[:-1], self._buffers[-1].to(dtype)]
         return new.to(dtype)
 
-    def replace(self, state: list[Tensor], count: int) -> None:
+    def replace(self, state: list[Tensor], count: int, key_padding_mask: Tensor | None) -> None:
         """For a block that sums `count` more tokens into a state of fixed size."""
         self._buffers, self._stop = state, state[0].shape[2]
-        self.seen += count
+        self._length, self.key_padding_mask = self._length + count, key_padding_mask
 
     def check_like(self, new: list[Tensor]) -> None:
         if self._buffers and _kinds(self._buffers) != _kinds(new):
@@ -132,8 +180,21 @@ class KVCache:
                 f"but this call gives {_kinds(new)}; use a new KVCache for a new batch"
             )
 
+    def _is_captured(self) -> bool:
+        return self._slots is not None and self._slots.captured
+
+    def _catch_up(self) -> None:
+        """Replays of a CUDA graph add tokens without running any Python."""
+        if self._slots is not None and self._slots.captured and not is_capturing(self._buffers[0].device):
+            self._length, self.key_padding_mask = self._slots.read()
+            self._stop = self._length
+
+    def _write_slots(self) -> None:
+        if self._slots is not None and not is_capturing(self._buffers[0].device):
+            self._slots.write(self._length, self.key_padding_mask)
+
     def _count(self) -> int:
-        return self._stop if self._keep is None else torch.sym_min(self._stop, self._keep)
+        return self._stop if self.keep is None else torch.sym_min(self._stop, self.keep)
 
     def _has_room(self, count: int) -> bool:
         return len(self._buffers) > 0 and self._stop + count <= self._buffers[0].shape[2]
@@ -145,12 +206,43 @@ class KVCache:
                 buffers = _allocate(like, room)
         else:
             buffers = _allocate(like, room)
-        self._buffers, self._stop = buffers, self._count()
+        self._buffers, self._stop, self._slots = buffers, self._count(), None
         for index, old in enumerate(held):
             buffers[index].narrow(2, 0, self._stop).copy_(old)
 
+    def __copy__(self) -> "KVCache":
+        """It shares the held tokens, which are never overwritten, and none of the spare room."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__getstate__(), _owner=self._owner)
+        twin._layers = {index: copy.copy(layer) for index, layer in self._layers.items()}
+        twin._buffers = [buffer[:, :, : self._stop] for buffer in self._buffers]
+        if self._slots is not None:  # once captured, a cache is written over after a reset
+            twin._buffers = [buffer.clone() for buffer in twin._buffers]
+        return twin
+
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_owner": None}
+        self._catch_up()
+        return self.__dict__ | {"_owner": None, "_slots": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(
+            {_STORED_NAMES.get(name, name): value for name, value in state.items()}, _slots=None
+        )
+
+
+@contextmanager
+def all_or_nothing(caches: Sequence[KVCache]) -> Iterator[None]:
+    """If the block raises, each cache is as it was."""
+    for cache in caches:
+        cache._catch_up()
+    before = [cache.__dict__.copy() for cache in caches]  # enough, since held tokens are never overwritten
+    try:
+        yield
+    except BaseException:
+        for cache, state in zip(caches, before, strict=True):
+            cache.__dict__.update(state)
+            cache._write_slots()
+        raise
 
 
 def _with_headroom(tokens: int) -> int:
@@ -158,7 +250,9 @@ def _with_headroom(tokens: int) -> int:
 
 
 def _allocate(like: list[Tensor], room: int) -> list[Tensor]:
-    return [torch.empty(*x.shape[:2], room, x.shape[3], dtype=x.dtype, device=x.device) for x in like]
+    # A captured step reads every slot, and a masked NaN would still spoil it.
+    new = torch.zeros if like[0].is_cuda else torch.empty
+    return [new(*x.shape[:2], room, x.shape[3], dtype=x.dtype, device=x.device) for x in like]
 
 
 def _kinds(tensors: list[Tensor]) -> list[tuple[Any, ...]]:

@@ -7,11 +7,12 @@ from einops import einsum, rearrange
 from torch import Tensor, nn
 
 from torch_rope._core.checks import check_int
+from torch_rope._core.compat import PLAIN_TYPES, has_hooks
 from torch_rope.attention.block import SelfAttention, split_heads
 from torch_rope.attention.core import attend
 from torch_rope.attention.tokens import Tokens, encode_with_lengths
 from torch_rope.encodings import PositionEncoding
-from torch_rope.encodings.base import normalized
+from torch_rope.rotation.dispatch import normalized
 
 _MAX_ABSORBED_QUERIES = 64
 
@@ -79,20 +80,20 @@ class LatentAttention(SelfAttention):
         latent, k_rope = self.kv_a_proj_with_mqa(x)[:, None].split([rank, rope_dim], -1)
         q_rope, k_rope = encoding.encode_qk(q_rope, k_rope, tokens.positions, tokens.offset)
         compressed = torch.cat((normalized(latent, self.kv_a_layernorm), k_rope), -1)
-        (compressed,), seen, positions = tokens.with_cache([compressed], q, encoding, self.causal, None)
+        (compressed,), visibility, positions = tokens.with_cache([compressed], q, self, encoding, None)
         latent, k_rope = compressed.split([rank, rope_dim], -1)
         if encoding.reads_length:
-            q_rope, k_rope = encode_with_lengths(encoding, q_rope, k_rope, positions, seen)
+            q_rope, k_rope = encode_with_lengths(encoding, q_rope, k_rope, positions, visibility)
             compressed = torch.cat((latent, k_rope), -1)
         scale = (content_dim + rope_dim) ** -0.5 * encoding.softmax_scale_factor
         dropout = self.dropout if self.training else 0.0
 
         # For a few new tokens, moving the up-projections onto the queries and the output beats expanding
-        # every cached token. An adapter or a quantised layer has to be called, so it cannot be moved.
+        # every cached token.
         if (
             tokens.cache is not None
             and x.shape[1] <= _MAX_ABSORBED_QUERIES
-            and type(self.kv_b_proj) is nn.Linear
+            and _is_just_a_matrix(self.kv_b_proj)
         ):
             up = rearrange(
                 self.kv_b_proj.weight, "(heads width) rank -> heads width rank", heads=q_rope.shape[1]
@@ -102,7 +103,13 @@ class LatentAttention(SelfAttention):
                 q_content, to_key, "batch head seq width, head width rank -> batch head seq rank"
             )
             out = attend(
-                torch.cat((q_latent, q_rope), -1), compressed, compressed, seen, scale, encoding, dropout
+                torch.cat((q_latent, q_rope), -1),
+                compressed,
+                compressed,
+                visibility,
+                scale,
+                encoding,
+                dropout,
             )
             return einsum(
                 out[..., :rank], to_value, "batch head seq rank, head width rank -> batch head seq width"
@@ -110,4 +117,14 @@ class LatentAttention(SelfAttention):
         expanded = split_heads(self.kv_b_proj(latent[:, 0]), content_dim + self.value_dim)
         k_content, v = expanded.split([content_dim, self.value_dim], -1)
         k = torch.cat((k_content, k_rope.expand(-1, k_content.shape[1], -1, -1)), -1)
-        return attend(torch.cat((q_content, q_rope), -1), k, v, seen, scale, encoding, dropout)
+        return attend(torch.cat((q_content, q_rope), -1), k, v, visibility, scale, encoding, dropout)
+
+
+def _is_just_a_matrix(layer: nn.Module) -> bool:
+    """Anything else, such as an adapter or a quantised, pruned or offloaded layer, has to be called."""
+    return (
+        type(layer) is nn.Linear
+        and not has_hooks(layer)
+        and layer.bias is None
+        and type(layer.weight) in PLAIN_TYPES
+    )

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from torch_rope._core.angles import compute_dtype, float64_device
 from torch_rope._core.compat import is_eager
+from torch_rope._core.precision import compute_dtype, to_float64
 from torch_rope.attention.block import SelfAttention, head_width, split_heads
 from torch_rope.attention.tokens import Tokens
 from torch_rope.encodings import PositionEncoding
@@ -51,41 +51,31 @@ class LinearAttention(SelfAttention):
         q, k, v = (
             split_heads(project(x), self.head_dim) for project in (self.q_proj, self.k_proj, self.v_proj)
         )
-        dtype, wide = v.dtype, compute_dtype(v.dtype)  # sums over a long sequence outgrow half precision
-        short = is_eager() and x.shape[1] <= _CHUNK and tokens.cache is None and tokens.documents is None
         casting = not x.is_meta and torch.is_autocast_enabled(x.device.type)
         with torch.autocast(x.device.type, enabled=False) if casting else nullcontext():
-            if not short or dtype is not wide:
-                q, k, v = (side.contiguous().to(wide) for side in (q, k, v))
-            q, k = F.elu(q) + 1, F.elu(k) + 1
-            out = self._weighted_mean(q, k, v, tokens, encoding, short)
-        return out if dtype is wide else out.to(dtype)
+            # Sums over a long sequence outgrow half precision.
+            q, k, values = (side.contiguous().to(compute_dtype(v.dtype)) for side in (q, k, v))
+            return self._weighted_mean(F.elu(q) + 1, F.elu(k) + 1, values, tokens, encoding).to(v.dtype)
 
     def _weighted_mean(
-        self, q: Tensor, k: Tensor, v: Tensor, tokens: Tokens, encoding: PositionEncoding, short: bool
+        self, q: Tensor, k: Tensor, v: Tensor, tokens: Tokens, encoding: PositionEncoding
     ) -> Tensor:
-        """A `short` call fits one chunk, and needs no running sums."""
-        seq, cache = q.shape[2], tokens.cache
-        if tokens.real is not None:
-            k = k * tokens.real[:, None, tokens.real.shape[1] - seq :, None]
+        seq, cache, mask = q.shape[2], tokens.cache, tokens.key_padding_mask
+        if mask is not None:
+            k = k * mask[:, None, mask.shape[1] - seq :, None]
         turned_q, turned_k = encoding.encode_qk(q, k, tokens.positions, tokens.offset)
-        if short and self.causal:
-            numerator = (turned_q @ turned_k.mT).tril_() @ v
-            denominator = (q * k.cumsum(2)).sum(-1, keepdim=True)
-        else:
-            # The sums of k v^T and of k over the cached tokens, side by side.
-            state = k.new_zeros(*k.shape[:2], self.head_dim, self.head_dim + 1)
-            if cache is not None:
-                cache.check_like([state])
-                state = (cache.held() or [state])[0]
-            weigh: _Weigh = _weigh_earlier if self.causal and seq != 1 else _weigh_all
-            if tokens.documents is not None and seq:
-                weigh = partial(_weigh_documents, self.causal, tokens.documents[0])
-            numerator, outer_sum = weigh(turned_q, turned_k, v, state[..., :-1])
-            denominator, key_sum = weigh(q, k, torch.ones_like(v[..., :1]), state[..., -1:])
-            if cache is not None:
-                cache.replace([torch.cat((outer_sum, key_sum), -1)], seq)
-                cache.real = tokens.real
+        # The sums of k v^T and of k over the cached tokens, side by side.
+        state = k.new_zeros(*k.shape[:2], self.head_dim, self.head_dim + 1)
+        if cache is not None:
+            cache.check_like([state])
+            state = (cache.held() or [state])[0]
+        weigh: _Weigh = _weigh_earlier if self.causal and seq != 1 else _weigh_all
+        if tokens.documents is not None and seq:
+            weigh = partial(_weigh_documents, self.causal, tokens.documents[0])
+        numerator, outer_sum = weigh(turned_q, turned_k, v, state[..., :-1])
+        denominator, key_sum = weigh(q, k, torch.ones_like(v[..., :1]), state[..., -1:])
+        if cache is not None:
+            cache.replace([torch.cat((outer_sum, key_sum), -1)], seq, mask)
         return numerator / F.threshold(denominator, 0.0, 1.0)  # it is 0 where all is padding
 
 
@@ -124,7 +114,7 @@ def _from_earlier_chunks(documents: Tensor, q: Tensor, k: Tensor, v: Tensor) -> 
     first, last = documents[:, :1], documents[:, -1:]
     tails = k.where(documents == last, 0.0).mT @ v
     # In float64, since the difference of two long sums has to be as exact as a short one.
-    sums = F.pad(tails.to(float64_device(q.device)).double().cumsum(2), (0, 0, 0, 0, 1, 0))
+    sums = F.pad(to_float64(tails, q.device).cumsum(2), (0, 0, 0, 0, 1, 0))
     begun = torch.searchsorted(last.flatten().contiguous(), first.flatten().contiguous())
     carried = (sums[:, :, :-1] - sums.index_select(2, begun.to(sums.device))).to(q.dtype).to(q.device)
     return q.where(documents == first, 0.0) @ carried

@@ -11,55 +11,55 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
 
-from torch_rope.attention.core import attend
-from torch_rope.attention.scorer import with_parameters
+from torch_rope._core.compat import HAS_AUTOGRAD_IN_OPERATORS, autograd_in_operator, custom_op, has_hooks
+from torch_rope._core.handles import owner_of
+from torch_rope.attention.blocks import attend_in_blocks
+from torch_rope.attention.sharded import share_of
 from torch_rope.attention.visibility import Visibility
 from torch_rope.encodings import PositionEncoding
-from torch_rope.encodings.base import encoding_for
 
 # The inputs are q, k, v, the keys' positions and an encoding's parameters: all that can have a gradient.
 _ARGUMENTS = (
-    "Tensor[] inputs, Tensor? real, Tensor? documents, Tensor? encoding, Tensor? seed, "
+    "Tensor[] inputs, Tensor? key_padding_mask, Tensor? documents, Tensor? encoding, Tensor? seed, "
     "bool causal, int? window, int? first_head, float scale, float dropout"
 )
-_READS_VALUES = (torch.Tag.cudagraph_unsafe,)
 
 
-def attend_opaquely(
+def takes(encoding: PositionEncoding | None) -> bool:
+    """The operator runs outside the graph, so it would miss what the graph has yet to write back, and hooks."""
+    if encoding is None:
+        return HAS_AUTOGRAD_IN_OPERATORS
+    return (
+        HAS_AUTOGRAD_IN_OPERATORS and encoding.stateless and not any(has_hooks(m) for m in encoding.modules())
+    )
+
+
+def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    seen: Visibility,
+    visibility: Visibility,
     scale: float,
-    scorer: PositionEncoding | None,
+    encoding: PositionEncoding | None,
     dropout: float,
     parameters: Sequence[Tensor],
     first_head: int | None,
 ) -> Tensor:
-    """`attend`, with `parameters` in place of the scorer's own."""
-    inputs = [q, k, v] if scorer is None else [q, k, v, seen.positions, *parameters]
-    handle = None if scorer is None else scorer._operator_handle
+    """`attend_in_blocks`, with `parameters` in place of the encoding's own."""
+    inputs = [q, k, v] if encoding is None else [q, k, v, visibility.positions, *parameters]
+    handle = None if encoding is None else encoding._handle
     seed = torch.randint(2**62, (), device=q.device) if dropout else None
-    out: Tensor = _forward(
-        inputs,
-        seen.key_padding_mask,
-        seen.documents,
-        handle,
-        seed,
-        seen.causal,
-        seen.window,
-        first_head,
-        scale,
-        dropout,
+    causal, window, key_padding_mask, documents, _ = visibility
+    out: Tensor = torch.ops.torch_rope.attend.default(
+        inputs, key_padding_mask, documents, handle, seed, causal, window, first_head, scale, dropout
     )
     return out.transpose(1, 2)
 
 
 def _attend(
     inputs: list[Tensor],
-    real: Tensor | None,
+    key_padding_mask: Tensor | None,
     documents: Tensor | None,
     handle: Tensor | None,
     seed: Tensor | None,
@@ -71,32 +71,22 @@ def _attend(
 ) -> Tensor:
     """The result is (batch, seq, heads, width)."""
     q, k, v, *rest = inputs
-    scorer = None if handle is None else with_parameters(encoding_for(handle), rest[1:], first_head)
-    seen = Visibility(causal, window, real, documents, rest[0] if rest else None)
+    encoding = None if handle is None else share_of(owner_of(handle), rest[1:], first_head)
+    window = None if window is not None and window >= k.shape[2] else window
+    visibility = Visibility(causal, window, key_padding_mask, documents, rest[0] if rest else None)
     with nullcontext() if seed is None else _seeded(int(seed), q.device):
-        return attend(q, k, v, seen, scale, scorer, dropout).transpose(1, 2)
+        return attend_in_blocks(q, k, v, visibility, encoding, scale, dropout).transpose(1, 2)
 
 
-@torch.library.custom_op(
-    "torch_rope::attend", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor", tags=_READS_VALUES
-)
+@custom_op("attend", f"({_ARGUMENTS}) -> Tensor", reads_values=True)
 def _forward(inputs: list[Tensor], *settings: Any) -> Tensor:
     return _attend(inputs, *settings).contiguous()
 
 
-@torch.library.custom_op(
-    "torch_rope::attend_backward",
-    mutates_args=(),
-    schema=f"(Tensor grad, bool[] wanted, {_ARGUMENTS}) -> Tensor[]",
-    tags=_READS_VALUES,
-)
+@custom_op("attend_backward", f"(Tensor grad, bool[] wanted, {_ARGUMENTS}) -> Tensor[]", reads_values=True)
 def _gradients(grad: Tensor, wanted: list[bool], inputs: list[Tensor], *settings: Any) -> list[Tensor]:
-    """Runs the forward pass again, with autograd, which is switched off inside an operator."""
-    with (
-        _SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False),
-        _SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),
-        torch.enable_grad(),
-    ):
+    """Runs the forward pass again, with autograd."""
+    with autograd_in_operator():
         inputs = [x.detach().requires_grad_(want) for x, want in zip(inputs, wanted, strict=True)]
         leaves = list(compress(inputs, wanted))
         out = _attend(inputs, *settings)
@@ -122,8 +112,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    *inputs, real, documents, handle, seed = ctx.saved_tensors
-    grads = iter(_gradients(grad, ctx.wanted, inputs, real, documents, handle, seed, *ctx.numbers))
+    *inputs, key_padding_mask, documents, handle, seed = ctx.saved_tensors
+    grads = iter(
+        _gradients(grad, ctx.wanted, inputs, key_padding_mask, documents, handle, seed, *ctx.numbers)
+    )
     return [next(grads) if want else None for want in ctx.wanted], *[None] * 9
 
 

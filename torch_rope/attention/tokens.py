@@ -3,15 +3,20 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torch_rope._core.checks import describe
-from torch_rope._core.compat import is_eager
-from torch_rope._core.inputs import by_axis, check_mask, check_positions, count_real, resolve_positions
+from torch_rope._core.dtensor import distributed_like
+from torch_rope._core.inputs import by_axis, check_mask, check_positions, count_tokens, resolve_positions
 from torch_rope._core.packing import document_bounds, document_ids, document_positions
 from torch_rope.attention.cache import KVCache
 from torch_rope.attention.visibility import Visibility
 from torch_rope.encodings import PositionEncoding
+
+_NOT_CAPTURABLE = (
+    "a CUDA graph can hold a step on a cache only for one token under no_grad, with no attention_mask (the cache "
+    "remembers the padding), no sliding window, and no encoding that acts on the scores or reads the length"
+)
 
 
 @dataclass
@@ -21,37 +26,56 @@ class Tokens:
     x: Tensor
     positions: Tensor | None
     offset: int
-    real: Tensor | None  # (batch, cached + seq)
+    key_padding_mask: Tensor | None  # (batch, cached + seq), True for a real token
     documents: Tensor | None  # (1, seq)
     cache: KVCache | None
+    remembered: bool = False  # the mask is the cache's, so the new tokens are real
+    captured: bool = False  # in a CUDA graph, which must read the cache's length on the device
+
+    def without_padding(self, x: Tensor) -> Tensor:
+        """(batch, seq, width) with zeros at padding. A masked NaN there would still reach real tokens."""
+        mask, seq = self.key_padding_mask, x.shape[1]
+        if mask is None or self.remembered:
+            return x
+        return torch.where(distributed_like(mask.narrow(1, mask.shape[1] - seq, seq)[..., None], x), x, 0.0)
 
     def with_cache(
-        self, new: list[Tensor], q: Tensor, encoding: PositionEncoding, causal: bool, window: int | None
+        self, new: list[Tensor], q: Tensor, block: nn.Module, encoding: PositionEncoding, window: int | None
     ) -> tuple[list[Tensor], Visibility, Tensor | None]:
         """`new` after the cached tokens, what may be seen of them, and their positions."""
-        batch, seq, _ = self.x.shape
-        positions = None
+        (batch, seq, _), cache, mask = self.x.shape, self.cache, self.key_padding_mask
+        causal, positions = bool(block.causal), None
         if encoding.acts_on_scores or encoding.reads_length:
             positions = resolve_positions(
                 self.positions, self.offset, batch, seq, q.device, encoding.num_axes
             )
-        real = self.real
-        if self.cache is not None:
-            if positions is not None:
-                new = [*new, self.cache.promote_last(_as_held(positions, batch, encoding.num_axes))]
+        if cache is not None:
             recorded = torch.is_grad_enabled() and any(
-                x.requires_grad for x in (q, *new, *encoding.parameters())
+                x.requires_grad for x in (q, *new, *block.parameters())
             )
-            new = self.cache.append(new, Visibility(causal, window, real).reach(trailing=True), recorded)
-            self.cache.real = real
+            if self.captured:
+                if recorded or positions is not None or window is not None:
+                    raise ValueError(_NOT_CAPTURABLE)
+                new, mask = cache.append_captured(new)
+                return new, Visibility(False, None, mask), None
+            if positions is not None:
+                new = [*new, cache.promote_last(_as_held(positions, batch, encoding.num_axes))]
+            new = cache.append(
+                new, self._tokens_to_keep(cache, Visibility(causal, window, mask)), recorded, mask
+            )
             if positions is not None:
                 positions = _from_held(new.pop())
-            if real is not None:
-                real = real.narrow(1, real.shape[1] - new[0].shape[2], new[0].shape[2])
-        if positions is None:
-            return new, Visibility(causal, window, real, self.documents), None
-        first_axis = positions if positions.ndim == 2 else positions[0 if positions.ndim == 3 else None]
-        return new, Visibility(causal, window, real, self.documents, first_axis), positions
+            if mask is not None:
+                mask = mask.narrow(1, mask.shape[1] - new[0].shape[2], new[0].shape[2])
+        first_axis = None if positions is None else by_axis(positions)[0]
+        return new, Visibility(causal, window, mask, self.documents, first_axis), positions
+
+    def _tokens_to_keep(self, cache: KVCache, visibility: Visibility) -> int | None:
+        mask = visibility.key_padding_mask
+        if self.x.shape[1] == 1 and mask is not None and mask.is_cuda and cache.keep is not None:
+            # A decode step does not wait to count the padding, so it allows for the new token being some.
+            return cache.keep + (not self.remembered)
+        return visibility.reach(trailing=True)
 
 
 def _as_held(positions: Tensor, batch: int, axes: int) -> Tensor:
@@ -74,10 +98,10 @@ def locate(
     attention_mask: Tensor | None,
     cu_seqlens: Tensor | None,
     cache: KVCache | None,
-    num_axes: int,
+    encoding: PositionEncoding,
 ) -> Tokens:
     packed = cu_seqlens is not None
-    if not isinstance(x, Tensor) or x.ndim not in (3, 3 - packed) or x.shape[-1] != dim:
+    if not isinstance(x, Tensor) or x.is_nested or x.ndim not in (3, 3 - packed) or x.shape[-1] != dim:
         raise ValueError(
             f"x is {describe(x)}; expected (batch, seq, {dim}), or (tokens, {dim}) with cu_seqlens"
         )
@@ -87,34 +111,42 @@ def locate(
         )
     x = x if x.ndim == 3 else x[None]
     batch, seq, _ = x.shape
-    cached = 0 if cache is None else cache.length
+    num_axes = encoding.num_axes
+    encoding.check_grid(positions)
     if positions is not None:
         check_positions(positions, batch, seq, num_axes)
-    real = _real(attention_mask, cache, batch, cached, seq, x.device)
+    if cache is not None and (slots := cache.slots_for_capture(x.device)) is not None:
+        if seq != 1 or attention_mask is not None:
+            raise ValueError(_NOT_CAPTURABLE)
+        return Tokens(
+            x, slots.next_positions() if positions is None else positions, 0, None, None, cache, captured=True
+        )
+    cached = 0 if cache is None else cache.length
+    mask = _key_padding_mask(attention_mask, cache, batch, cached, seq, x.device)
+    if positions is not None and mask is not None:  # whatever stands at padding must do no harm
+        positions = torch.where(mask.narrow(1, cached, seq), positions.to(x.device), 0)
     if cu_seqlens is None:
-        if positions is None and real is not None:
-            counted = count_real(real if attention_mask is None else attention_mask)
-            positions = (counted if cache is None else counted.narrow(1, cached, seq)).to(x.device)
-        return Tokens(x, positions, cached if positions is None else 0, real, None, cache)
+        if positions is None and mask is not None:
+            positions = count_tokens(mask).narrow(1, cached, seq)
+        offset = cached if positions is None else 0
+        return Tokens(x, positions, offset, mask, None, cache, remembered=attention_mask is None)
 
     bounds, total = document_bounds(cu_seqlens, batch * seq)
-    if is_eager() and bounds.shape[0] == 2 and batch == 1:  # one document is a row like any other
-        return locate(x, dim, positions, attention_mask, None, None, num_axes)
-    bounds = bounds if bounds.device == x.device else bounds.to(x.device)
+    bounds = bounds.to(x.device)
     documents = document_ids(bounds, total)
-    real = None if real is None else real.reshape(1, total)
+    mask = None if mask is None else mask.reshape(1, total)
     if positions is not None:
         positions = by_axis(positions).expand(num_axes, batch, seq).reshape(num_axes, 1, total)
         positions = positions if num_axes > 1 else positions[0]
-    elif real is None:
+    elif mask is None:
         positions = document_positions(bounds, total)
     else:
-        before = torch.nn.functional.pad(real[0].cumsum(0), (1, 0))
-        positions = (before[:-1] - before[bounds][documents]) * real
-    return Tokens(x if batch == 1 else x.reshape(1, total, dim), positions, 0, real, documents[None], None)
+        before = torch.nn.functional.pad(mask[0].cumsum(0), (1, 0))
+        positions = (before[:-1] - before[bounds][documents]) * mask
+    return Tokens(x.reshape(1, total, dim), positions, 0, mask, documents[None], None)
 
 
-def _real(
+def _key_padding_mask(
     attention_mask: Tensor | None,
     cache: KVCache | None,
     batch: int,
@@ -123,9 +155,11 @@ def _real(
     device: torch.device,
 ) -> Tensor | None:
     if attention_mask is None:
-        if cache is None or cache.real is None:
+        if cache is None or cache.key_padding_mask is None:
             return None
-        return torch.nn.functional.pad(cache.real, (0, seq), value=True)  # earlier padding stays hidden
+        return torch.nn.functional.pad(
+            cache.key_padding_mask, (0, seq), value=True
+        )  # earlier padding stays hidden
     hides_some = check_mask(attention_mask)
     if attention_mask.shape != (batch, cached + seq):
         raise ValueError(
@@ -135,26 +169,22 @@ def _real(
     return attention_mask.to(device, torch.bool, copy=cache is not None) if hides_some else None
 
 
-def sequence_lengths(positions: Tensor, seen: Visibility) -> Tensor:
+def sequence_lengths(positions: Tensor, visibility: Visibility) -> Tensor:
     """The largest real position + 1 of each row, (batch, 1), or of each token's document, (1, keys)."""
     ends = positions.amax(0) + 1
-    if seen.key_padding_mask is not None:
-        ends = ends.where(seen.key_padding_mask, 1)
-    if seen.documents is None:
+    if visibility.key_padding_mask is not None:
+        ends = ends.where(visibility.key_padding_mask, 1)
+    if visibility.documents is None:
         return ends.amax(-1, keepdim=True) if ends.shape[-1] else ends
     # Empty documents leave gaps in the ids, so number the documents again.
-    index = (seen.documents.diff(prepend=seen.documents[:, :1]) != 0).cumsum(-1)
+    index = (visibility.documents.diff(prepend=visibility.documents[:, :1]) != 0).cumsum(-1)
     return ends.scatter_reduce(1, index, ends, "amax", include_self=False).gather(1, index)
 
 
 def encode_with_lengths(
-    encoding: PositionEncoding, q: Tensor, k: Tensor, positions: Tensor | None, seen: Visibility
+    encoding: PositionEncoding, q: Tensor, k: Tensor, positions: Tensor | None, visibility: Visibility
 ) -> tuple[Tensor, Tensor]:
     """Under a length-dependent rule, queries and all keys share the frequencies of the present length."""
     assert positions is not None
     positions = by_axis(positions)
-    length, queries = sequence_lengths(positions, seen), q.shape[2]
-    q_positions = positions.narrow(-1, positions.shape[-1] - queries, queries)
-    return encoding.encode_with_length(q, q_positions, length), encoding.encode_with_length(
-        k, positions, length
-    )
+    return encoding.encode_with_length(q, k, positions, sequence_lengths(positions, visibility))

@@ -1,6 +1,7 @@
 """A small transformer, for trying encodings out."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,9 +9,9 @@ from torch import Tensor, nn
 
 from torch_rope._core.checks import check_int, describe
 from torch_rope.attention.block import Attention
-from torch_rope.attention.cache import KVCache
+from torch_rope.attention.cache import KVCache, all_or_nothing
 from torch_rope.attention.tokens import locate
-from torch_rope.encodings import AbsoluteEncoding, PositionEncoding
+from torch_rope.encodings import PositionEncoding
 
 
 class Layer(nn.Module):
@@ -54,7 +55,7 @@ class Transformer(nn.Module):
         self.causal = causal
         self.embedding = nn.Embedding(check_int("vocab_size", vocab_size), check_int("dim", dim))
         self.input_encoding = None
-        if isinstance(encoding, AbsoluteEncoding):
+        if isinstance(encoding, PositionEncoding) and encoding.acts_on_input:
             encoding.check_attention(dim, num_heads, dim, causal)
             self.input_encoding, encoding = encoding, None
         encodings = [
@@ -76,19 +77,35 @@ class Transformer(nn.Module):
         cache: KVCache | None = None,
     ) -> Tensor:
         """(batch, seq) token ids to (batch, seq, vocab_size) logits. The other arguments are `Attention`'s."""
+        if cache is None:
+            return self._logits(tokens, positions, attention_mask, cu_seqlens, [None] * len(self.layers))
+        caches = [cache.layer(index) for index in range(len(self.layers))]
+        if torch.compiler.is_dynamo_compiling():  # a graph changes the caches at its end
+            return self._logits(tokens, positions, attention_mask, cu_seqlens, caches)
+        if len(set(lengths := [each.length for each in caches])) > 1:
+            raise ValueError(
+                f"the cache's layers hold {lengths} tokens; they must agree, so start a new KVCache"
+            )
+        with all_or_nothing(caches):
+            return self._logits(tokens, positions, attention_mask, cu_seqlens, caches)
+
+    def _logits(
+        self,
+        tokens: Tensor,
+        positions: Tensor | None,
+        attention_mask: Tensor | None,
+        cu_seqlens: Tensor | None,
+        caches: Sequence[KVCache | None],
+    ) -> Tensor:
         x = self.embedding(tokens)
         if (encoding := self.input_encoding) is not None:
-            first_cache = None if cache is None else cache.layer(0)
-            where = locate(
-                x, x.shape[-1], positions, attention_mask, cu_seqlens, first_cache, encoding.num_axes
-            )
+            where = locate(x, x.shape[-1], positions, attention_mask, cu_seqlens, caches[0], encoding)
             x, positions = (
                 encoding.encode_input(where.x, where.positions, where.offset).reshape(x.shape),
                 None,
             )
-        for index, layer in enumerate(self.layers):
-            layer_cache = None if cache is None else cache.layer(index)
-            x = layer(x, positions, attention_mask=attention_mask, cu_seqlens=cu_seqlens, cache=layer_cache)
+        for layer, cache in zip(self.layers, caches, strict=True):
+            x = layer(x, positions, attention_mask=attention_mask, cu_seqlens=cu_seqlens, cache=cache)
         logits: Tensor = self.head(self.norm(x))
         return logits
 

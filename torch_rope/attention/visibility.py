@@ -1,20 +1,18 @@
 """Which keys a query may see."""
 
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_rope._core.compat import can_wait_for, is_eager
-
-_MAX_KEPT_MASK = 2**19
+from torch_rope._core.compat import can_wait_for
 
 
 class Visibility(NamedTuple):
     """The rules, and facts about each key as (batch or 1, keys). The queries are keys too, by default the last.
 
-    With a `window`, a query sees keys fewer than that many real tokens away.
+    `key_padding_mask` is True for a real token. With a `window`, a query sees keys fewer than that many
+    real tokens away.
     """
 
     causal: bool
@@ -24,8 +22,8 @@ class Visibility(NamedTuple):
     positions: Tensor | None = None
 
     def narrow(self, start: int, stop: int) -> "Visibility":
-        real, documents, positions = (None if fact is None else fact[:, start:stop] for fact in self[2:])
-        return Visibility(self.causal, self.window, real, documents, positions)
+        mask, documents, positions = (None if fact is None else fact[:, start:stop] for fact in self[2:])
+        return Visibility(self.causal, self.window, mask, documents, positions)
 
     def is_just_causal(self) -> bool:
         return (
@@ -34,29 +32,20 @@ class Visibility(NamedTuple):
 
     def mask(self, first: int, queries: int, keys: int, device: torch.device) -> Tensor | None:
         """(batch or 1, 1, queries or 1, keys) for the queries from key `first` on; None if all is visible."""
-        ordered = self.causal and queries != 1
+        ordered, mask = self.causal and queries != 1, self.key_padding_mask
         if not ordered and self.window is None and self.documents is None:
             # A row of nothing but padding sees itself, since an empty softmax is NaN.
-            return (
-                None
-                if self.key_padding_mask is None
-                else (self.key_padding_mask | ~self.key_padding_mask.any(-1, keepdim=True))[:, None, None]
-            )
+            return None if mask is None else (mask | ~mask.any(-1, keepdim=True))[:, None, None]
         rules = []
-        slot_window = self.window if self.key_padding_mask is None else None
+        slot_window = self.window if mask is None else None
         if ordered or slot_window is not None:
-            keep = is_eager() and device.type == "cpu" and queries * keys <= _MAX_KEPT_MASK
-            rules.append(
-                (_kept_band if keep else band)(first, queries, keys, self.causal, slot_window, device)
-            )
-        if self.window is not None and self.key_padding_mask is not None:
-            rules.append(
-                _within(self.window, *_pairs(self.key_padding_mask.cumsum(-1), first, queries), self.causal)
-            )
+            rules.append(band(first, queries, keys, self.causal, slot_window, device))
+        if self.window is not None and mask is not None:
+            rules.append(_within(self.window, *_pairs(mask.cumsum(-1), first, queries), self.causal))
         if self.documents is not None:
             rules.append(torch.eq(*_pairs(self.documents, first, queries)))
-        if self.key_padding_mask is not None:  # padding sees padding, since an empty softmax is NaN
-            query, key = _pairs(self.key_padding_mask, first, queries)
+        if mask is not None:  # padding sees padding, since an empty softmax is NaN
+            query, key = _pairs(mask, first, queries)
             rules.append(key | ~query)
         visible = rules[0]
         for rule in rules[1:]:
@@ -69,8 +58,8 @@ class Visibility(NamedTuple):
         positions = of_queries(self.positions, first, queries)
         if self.key_padding_mask is None:
             return positions
-        real = of_queries(self.key_padding_mask, first, queries)
-        return positions.where(real, positions.where(real, positions.min()).amax(-1, keepdim=True))
+        mask = of_queries(self.key_padding_mask, first, queries)
+        return positions.where(mask, positions.where(mask, positions.min()).amax(-1, keepdim=True))
 
     def reach(self, trailing: bool = False) -> int | None:
         """How many slots away a visible key can be: the window, plus any padding inside it. None is any.
@@ -91,7 +80,7 @@ class Visibility(NamedTuple):
 
 def of_queries(fact: Tensor, first: int, queries: int) -> Tensor:
     """The queries' part of a fact about each key."""
-    return fact if queries == fact.shape[1] else fact.narrow(1, first, queries)
+    return fact.narrow(1, first, queries)
 
 
 def _pairs(fact: Tensor, first: int, queries: int) -> tuple[Tensor, Tensor]:
@@ -114,10 +103,3 @@ def band(
         return key <= query
     near = _within(window, query, key, causal)
     return near & (key <= query) if causal else near
-
-
-@lru_cache(maxsize=16)
-def _kept_band(*settings: Any) -> Tensor:
-    """Every layer asks for the same ones, and so does every block of a sliding window."""
-    with torch.inference_mode(False):
-        return band(*settings)

@@ -1,54 +1,64 @@
 """The interface between an encoding and attention."""
 
-import itertools
 from typing import Any, ClassVar
-from weakref import WeakValueDictionary
 
-import torch
 from torch import Tensor, nn
 
-from torch_rope._core.compat import untraced
+from torch_rope._core.checks import describe
+from torch_rope._core.geometry import MAX_HEAD_DIM as MAX_HEAD_DIM
+from torch_rope._core.handles import new_handle
 from torch_rope._core.inputs import Offset
+from torch_rope.rotation.dispatch import normalized
 
-MAX_HEAD_DIM = 4096
-_numbers = itertools.count()
-_by_number: "WeakValueDictionary[int, PositionEncoding]" = WeakValueDictionary()
+_ENCODING_METHODS = ("forward", "encode_input", "encode_qk", "encode_scores")
 
 
 class PositionEncoding(nn.Module):
     """An encoding acts at the input, on q and k, or on the scores, by overriding the methods for that place.
 
     q and k are (batch, heads, seq, head_dim). A token's position is `positions + offset`, and no
-    `positions` means 0, 1, 2...
+    `positions` means 0, 1, 2... Attention never asks for an encoding's class, only for the facts below.
     """
 
+    acts_on_input: ClassVar[bool] = False  # and nowhere else, so a stack of layers applies it once
     acts_on_scores: ClassVar[bool] = False
+    has_far_keys: ClassVar[bool] = False  # near and far keys are scored apart, through `Rectified`'s methods
+    # Two promises that let attention save work. A subclass that overrides how it encodes must repeat them.
+    stateless: ClassVar[bool] = False  # `encode_scores` reads nothing that another call has written
+    relative_bias: ClassVar[bool] = False  # it adds a bias that depends on the head and the distance alone
     # Tables are derived from these attributes, so assigning to one later would silently do nothing.
     _settings: ClassVar[tuple[str, ...]] = ()
 
     num_axes: int = 1
+    needs_grid: bool = False  # one position for each token would mean nothing
     first_head: int | None = None  # set on the copy that serves one rank's share of the heads
     softmax_scale_factor: float = 1.0
     reads_length: bool = False  # if so, attention caches raw keys and calls `encode_with_length`
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for promise in ("stateless", "relative_bias"):
+            promiser = next(base for base in cls.__mro__ if promise in vars(base))
+            if getattr(cls, promise) and any(
+                getattr(cls, name) is not getattr(promiser, name, None) for name in _ENCODING_METHODS
+            ):
+                setattr(cls, promise, False)
+
     def __init__(self) -> None:
         super().__init__()
-        self._take_handle()
-
-    def _take_handle(self) -> None:
-        """An operator takes no modules, so a compiled graph hands it this number instead.
-
-        A user's class gets none: it may keep state that the graph has yet to write back.
-        """
-        self._operator_handle = None
-        if self.acts_on_scores and type(self).__module__.startswith("torch_rope."):
-            number = next(_numbers)
-            _by_number[number] = self
-            with untraced(), torch.inference_mode(False):
-                self._operator_handle = torch.tensor(number, device="cpu")
+        self._handle = new_handle(self) if self.stateless else None
 
     def check_attention(self, dim: int, num_heads: int, head_dim: int, causal: bool) -> None:
         """Raise if this encoding does not fit such an attention block."""
+
+    def check_grid(self, positions: object, name: str = "positions") -> None:
+        """Raise if this encoding needs a position on each axis, and `positions` has none."""
+        if self.needs_grid and not (isinstance(positions, Tensor) and positions.ndim == 3):
+            raise ValueError(
+                f"{name} is {'missing' if positions is None else describe(positions)}, but this "
+                f"{type(self).__name__} encodes a grid of {self.num_axes} axes; pass (axes, batch or 1, seq), "
+                "as torch_rope.positions.grid_positions makes it"
+            )
 
     def encode_input(self, x: Tensor, positions: Tensor | None, offset: Offset) -> Tensor:
         return x
@@ -59,16 +69,18 @@ class PositionEncoding(nn.Module):
         k: Tensor,
         positions: Tensor | None,
         offset: Offset,
-        q_norm: nn.RMSNorm | None = None,
-        k_norm: nn.RMSNorm | None = None,
+        q_norm: nn.Module | None = None,
+        k_norm: nn.Module | None = None,
         k_out: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The normalised queries, and the keys as they are cached. Keys may be written to `k_out`."""
         return normalized(q, q_norm), normalized(k, k_norm)
 
-    def encode_with_length(self, x: Tensor, positions: Tensor, length: Tensor) -> Tensor:
-        """Finish encoding queries or keys once the length of their sequence is known."""
-        return x
+    def encode_with_length(
+        self, q: Tensor, k: Tensor, positions: Tensor, length: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Finish encoding once the length is known. `positions` are the keys', and the queries are the last."""
+        return q, k
 
     def encode_scores(
         self, q: Tensor, k: Tensor, q_positions: Tensor, k_positions: Tensor, scale: float
@@ -79,6 +91,10 @@ class PositionEncoding(nn.Module):
         """
         return q, k, None
 
+    def queries_per_block(self, positions: Tensor, usual: int) -> int:
+        """How many queries `encode_scores` should take at a time, where attention would choose `usual`."""
+        return usual
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._settings and name in self.__dict__:
             raise AttributeError(
@@ -87,31 +103,15 @@ class PositionEncoding(nn.Module):
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_operator_handle"}
+        return {name: value for name, value in super().__getstate__().items() if name != "_handle"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._take_handle()
+        self._handle = new_handle(self) if self.stateless else None
 
     def extra_repr(self) -> str:
         values = ((name, getattr(self, name)) for name in self._settings)
         return ", ".join(f"{name}={value!r}" for name, value in values if value is not None)
-
-
-def encoding_for(handle: Tensor) -> PositionEncoding:
-    encoding = _by_number.get(int(handle))
-    if encoding is None:
-        raise RuntimeError(
-            "the encoding of this compiled attention was deleted; keep it until after backward()"
-        )
-    return encoding
-
-
-def normalized(x: Tensor, norm: nn.RMSNorm | None) -> Tensor:
-    """Under autocast the weight is wider than `x`; the result keeps the dtype of `x`."""
-    if norm is None:
-        return x
-    return norm(x if norm.weight is None else x.to(norm.weight.dtype)).to(x.dtype)
 
 
 def check_fits(encoding: PositionEncoding, name: str, value: int) -> None:

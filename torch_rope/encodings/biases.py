@@ -1,16 +1,20 @@
 """Encodings that add a function of the distance between query and key to their score."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
-from torch_rope._core.angles import compute_dtype
 from torch_rope._core.checks import check_int, check_number
+from torch_rope._core.compat import has_hooks
+from torch_rope._core.constants import constant
+from torch_rope._core.geometry import MAX_HEAD_DIM
 from torch_rope._core.inputs import check_position_values, widen
-from torch_rope._core.tables import constant
-from torch_rope.encodings.base import MAX_HEAD_DIM, PositionEncoding, check_fits
+from torch_rope._core.precision import CPU, compute_dtype
+from torch_rope.encodings.base import PositionEncoding, check_fits
 
+ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 MAX_HEADS = 4096
 MAX_DISTANCE = 2**20
 
@@ -23,8 +27,8 @@ def distances(q_positions: Tensor, k_positions: Tensor, *, whole: bool = False) 
             raise TypeError(
                 f"positions are {positions.dtype}, but this encoding has rows for whole distances only"
             )
-    keys = widen(k_positions)
-    return (keys if keys.ndim == 1 else keys.unsqueeze(-2)) - widen(q_positions).unsqueeze(-1)
+    device = k_positions.device if q_positions.is_cpu else q_positions.device
+    return widen(k_positions.to(device)).unsqueeze(-2) - widen(q_positions.to(device)).unsqueeze(-1)
 
 
 class _HeadBias(PositionEncoding):
@@ -52,6 +56,27 @@ class _HeadBias(PositionEncoding):
             )
         return q, k, bias
 
+    def score_mod(self, offset: int | Tensor = 0) -> ScoreMod:
+        """The bias as a `score_mod` for FlexAttention, where query i is at position `offset + i` and key j at j.
+
+        `offset` is the number of cached keys: an int, or a tensor with no dimensions on the device of the keys.
+        """
+        if not self.relative_bias or has_hooks(self):
+            raise ValueError(
+                f"this {type(self).__name__} has hooks or a forward of its own, which a score_mod would skip; "
+                "call it for the whole bias instead"
+            )
+        bias_at = self._pointwise_bias()
+
+        def add_bias(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return score + bias_at(head, key - (query + offset)).to(score.dtype)
+
+        return add_bias
+
+    def _pointwise_bias(self) -> Callable[[Tensor, Tensor], Tensor]:
+        """A function of the head, and of the key's position minus the query's."""
+        raise NotImplementedError
+
 
 class ALiBi(_HeadBias):
     """Each head subtracts its slope times the distance (Press et al. 2022). `scale` multiplies the slopes.
@@ -62,6 +87,7 @@ class ALiBi(_HeadBias):
             [[-0.5000, -0.2500, -0.0000]]])
     """
 
+    stateless = relative_bias = True
     _settings = ("num_heads", "max_bias", "scale")
 
     def __init__(self, num_heads: int, *, max_bias: float = 8.0, scale: float = 1.0) -> None:
@@ -71,31 +97,41 @@ class ALiBi(_HeadBias):
     @property
     def slopes(self) -> Tensor:
         """One per head, in float64."""
-        return -_descents(
-            self.num_heads, self.max_bias, self.scale, torch.float64, torch.device("cpu")
-        ).flatten()
+        return _slopes(CPU, self.num_heads, self.max_bias, self.scale, torch.float64)
 
     def forward(
         self, q_positions: Tensor, k_positions: Tensor, *, dtype: torch.dtype = torch.float32
     ) -> Tensor:
         """The bias, (..., heads, queries, keys), for positions of shape (..., queries) and (..., keys)."""
-        wide = compute_dtype(dtype)
-        distance = distances(q_positions, k_positions).abs_()
-        if distance.dtype is not torch.int64:
-            distance = distance.to(wide)
-        descents = constant(_descents, self.num_heads, self.max_bias, self.scale, wide, distance.device)
-        bias = (distance if distance.ndim == 2 else distance.unsqueeze(-3)) * descents
-        return bias if dtype is wide else bias.to(dtype)
+        distance = distances(q_positions, k_positions).abs_().neg_().to(compute_dtype(dtype))
+        if type(self).slopes is ALiBi.slopes:
+            slopes = constant(
+                _slopes, distance.device, self.num_heads, self.max_bias, self.scale, distance.dtype
+            )
+        else:
+            slopes = self.slopes.to(distance)
+        return (distance.unsqueeze(-3) * slopes[:, None, None]).to(dtype)
+
+    def _pointwise_bias(self) -> Callable[[Tensor, Tensor], Tensor]:
+        if type(self).slopes is not ALiBi.slopes:
+            slopes = self.slopes.float()
+            return lambda head, distance: -slopes[head] * distance.abs()
+        # From the head's index, so that no tensor has to be on the right device.
+        settings = self.num_heads, self.max_bias, self.scale
+        return lambda head, distance: -_slope_of(head.float(), *settings) * distance.abs()
 
 
-def _descents(
-    num_heads: int, max_bias: float, scale: float, dtype: torch.dtype, device: torch.device
+def _slopes(
+    device: torch.device, num_heads: int, max_bias: float, scale: float, dtype: torch.dtype
 ) -> Tensor:
-    """Minus the slopes, (heads, 1, 1). Heads past a power of two take the slopes between the earlier ones."""
+    return _slope_of(torch.arange(num_heads, device=device, dtype=dtype), num_heads, max_bias, scale)
+
+
+def _slope_of(head: Tensor, num_heads: int, max_bias: float, scale: float) -> Tensor:
+    """Heads past a power of two take the slopes between the earlier ones."""
     regular = 2 ** int(math.log2(num_heads))
-    head = torch.arange(num_heads, device=device, dtype=dtype)[:, None, None]
     steps = torch.where(head < regular, head + 1, head - regular + 0.5)
-    return torch.exp2(steps * (-max_bias / regular)) * -scale
+    return torch.exp2(steps * (-max_bias / regular)) * scale
 
 
 class T5Bias(_HeadBias):
@@ -105,6 +141,7 @@ class T5Bias(_HeadBias):
     `weight` loads T5's `relative_attention_bias.weight`. T5's decoder has `bidirectional=False`.
     """
 
+    stateless = relative_bias = True
     _settings = ("num_heads", "num_buckets", "max_distance", "bidirectional")
 
     def __init__(
@@ -127,7 +164,7 @@ class T5Bias(_HeadBias):
         return self._bucket_table(distance.device)[distance.clamp(-reach, reach) + reach]
 
     def _bucket_table(self, device: torch.device) -> Tensor:
-        return constant(_buckets, self.num_buckets, self.max_distance, self.bidirectional, device)
+        return constant(_buckets, device, self.num_buckets, self.max_distance, self.bidirectional)
 
     def forward(
         self, q_positions: Tensor, k_positions: Tensor, *, dtype: torch.dtype | None = None
@@ -135,11 +172,20 @@ class T5Bias(_HeadBias):
         """The bias, (..., heads, queries, keys), for positions of shape (..., queries) and (..., keys)."""
         reach = self.max_distance
         index = distances(q_positions, k_positions, whole=True).clamp(-reach, reach).add_(reach)
-        by_distance = self.weight.index_select(0, self._bucket_table(index.device)).T.unsqueeze(1)
-        return _look_up(by_distance if dtype in (None, by_distance.dtype) else by_distance.to(dtype), index)
+        by_distance = self._by_distance().unsqueeze(1)
+        return _look_up(by_distance.to(dtype or by_distance.dtype), index)
+
+    def _by_distance(self) -> Tensor:
+        """(heads, distances), from -max_distance to max_distance."""
+        weight = self.weight
+        return weight.index_select(0, self._bucket_table(weight.device)).T
+
+    def _pointwise_bias(self) -> Callable[[Tensor, Tensor], Tensor]:
+        table, reach = self._by_distance().contiguous(), self.max_distance
+        return lambda head, distance: table[head, distance.clamp(-reach, reach) + reach]
 
 
-def _buckets(num_buckets: int, max_distance: int, bidirectional: bool, device: torch.device) -> Tensor:
+def _buckets(device: torch.device, num_buckets: int, max_distance: int, bidirectional: bool) -> Tensor:
     """For each distance from -max_distance to max_distance."""
     distance = torch.arange(-max_distance, max_distance + 1, device=device)
     count = num_buckets // 2 if bidirectional else num_buckets
@@ -158,7 +204,7 @@ class ShawRelative(PositionEncoding):
     for values, is left out: its ablation found no gain from having both.
     """
 
-    acts_on_scores = True
+    acts_on_scores = stateless = True
     _settings = ("head_dim", "max_distance")
 
     def __init__(self, head_dim: int, max_distance: int) -> None:
@@ -188,7 +234,7 @@ class ShawRelative(PositionEncoding):
 
 def _look_up(by_distance: Tensor, index: Tensor) -> Tensor:
     """From (..., heads, queries or 1, distances) and (..., queries, keys) to (..., heads, queries, keys)."""
-    index = index.unsqueeze(-3)
+    index = index.to(by_distance.device).unsqueeze(-3)
     rank = max(by_distance.ndim, index.ndim)
     padded = ([1] * (rank - x.ndim) + list(x.shape[:-1]) for x in (by_distance, index))
     leading = [theirs if ours == 1 else ours for ours, theirs in zip(*padded, strict=True)]

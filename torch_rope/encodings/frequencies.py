@@ -7,24 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_rope._core.angles import (
-    Angles,
-    CosSin,
-    InvFreq,
-    PositionAngles,
-    compute_dtype,
-    exact_cos_sin,
-    float64_device,
-    geometric_frequencies,
-)
+from torch_rope._core.angles import Angles, CosSin, PositionAngles
 from torch_rope._core.checks import check_int, check_number, describe
-from torch_rope._core.compat import is_distributed, is_eager, is_readable, untraced
+from torch_rope._core.compat import is_eager, is_readable, untraced
+from torch_rope._core.constants import constant
+from torch_rope._core.dtensor import is_distributed
 from torch_rope._core.inputs import by_axis, check_position_values, resolve_positions
+from torch_rope._core.inv_freq import InvFreq, exact_cos_sin, geometric_frequencies
+from torch_rope._core.precision import CPU, compute_dtype, to_float64
 from torch_rope.scaling import LengthDependent, Scaling
 
 MAX_AXES = 16
 Length = float | Tensor  # a tensor holds one length per row, (batch,), or per token, (batch, seq)
-_CPU = torch.device("cpu")
 
 
 def check_frequencies(
@@ -35,7 +29,7 @@ def check_frequencies(
         if frequencies is None:
             values = geometric_frequencies(theta, pairs, pairs)
         else:
-            values = torch.as_tensor(frequencies, dtype=torch.float64, device=_CPU)
+            values = torch.as_tensor(frequencies, dtype=torch.float64, device=CPU)
         if not 1 <= values.ndim <= 3 or values.shape[-1] != pairs or values.numel() == 0:
             raise ValueError(
                 f"frequencies has shape {tuple(values.shape)}; rotary_dim={2 * pairs} takes one per pair: "
@@ -64,14 +58,17 @@ class Frequencies:
         self._rule = scaling if isinstance(scaling, LengthDependent) else None
         self.factor = check_number("attention_factor", scaling.table_factor()) if scaling else 1.0
         with untraced():
-            values = torch.tensor(unscaled, dtype=torch.float64, device=_CPU)
+            values = torch.tensor(unscaled, dtype=torch.float64, device=CPU)
             self._unscaled, self._per_head = InvFreq(values), values.ndim > 1
             self.num_axes = len(values) if values.ndim == 3 else max(axes or (0,)) + 1
+            self.is_grid = self.num_axes > 1 and (values.ndim == 3 or not _is_one_series(values))
+            by_series = self.is_grid and scaling is not None and not scaling.per_pair
+            self._series = _series_of(values, axes) if by_series else None
             self._axis_of_pair = None
             if axes is not None:
-                chosen = torch.tensor(axes, device=_CPU) == torch.arange(self.num_axes, device=_CPU)[:, None]
+                chosen = torch.tensor(axes, device=CPU) == torch.arange(self.num_axes, device=CPU)[:, None]
                 self._axis_of_pair = InvFreq(chosen.double())
-            scaled = self.scaled(_CPU, None, None)
+            scaled = self.scaled(CPU, None, None)
             if (
                 scaled.shape != values.shape
                 or scaled.dtype is not torch.float64
@@ -85,11 +82,11 @@ class Frequencies:
 
     def fixed(self, values: Tensor, factor: float, tabled: bool) -> InvFreq:
         """From one frequency per pair."""
-        spread = values[None] if self._axis_of_pair is None else values * self._axis_of_pair.frequencies(_CPU)
+        spread = values[None] if self._axis_of_pair is None else values * self._axis_of_pair.frequencies(CPU)
         return InvFreq(spread, factor, tabled=tabled)
 
     def unscaled(self) -> Tensor:
-        return self._unscaled.frequencies(_CPU)
+        return self._unscaled.frequencies(CPU)
 
     def scaled(self, device: torch.device, length: Length | None, learned: Tensor | None) -> Tensor:
         """float64 frequencies. A tensor `length` broadcasts against them."""
@@ -102,15 +99,23 @@ class Frequencies:
             )
         else:
             learned = learned.full_tensor() if is_distributed(learned) else learned  # type: ignore[attr-defined]
-            values = (learned.cpu() if learned.is_mps else learned).to(float64_device(device), torch.float64)
+            values = to_float64(learned, device)
         if self._scaling is None:
             return values
+        if length is not None and self._rule is not None:
+            length = to_float64(length, device) if isinstance(length, Tensor) else values.new_ones(1) * length
+        if self._series is None:
+            return self._scale(values.clone(), length)
+        # Each axis of a grid has a whole series of frequencies, from fast to slow, and is scaled like the others.
+        order, sizes, places = self._series
+        parts = values.index_select(-1, constant(_indices, values.device, order)).split(sizes, -1)
+        scaled = torch.cat([self._scale(part.clone(), length) for part in parts], -1)
+        return scaled.index_select(-1, constant(_indices, values.device, places))
+
+    def _scale(self, values: Tensor, length: Any) -> Tensor:
         if length is None or self._rule is None:
-            return self._scaling.scale(values.clone(), self._theta)
-        length = (
-            length.to(values.device).double() if isinstance(length, Tensor) else values.new_ones(1) * length
-        )
-        return self._rule.scale_at(values.clone(), self._theta, length)
+            return self._scaling.scale(values, self._theta)  # type: ignore[union-attr]
+        return self._rule.scale_at(values, self._theta, length)
 
     def angles(
         self,
@@ -123,7 +128,7 @@ class Frequencies:
         learned: Tensor | None,
         unit: bool,
     ) -> Angles:
-        """PositionAngles where one set of fixed frequencies serves the call, and rows otherwise."""
+        """PositionAngles where one set of fixed frequencies serves the call, and ready cos and sin otherwise."""
         if learned is None and not self._per_head and (positions is None or not positions.requires_grad):
             inv_freq = self._inv_freq_for(positions, offset, seq, length, unit, x.is_cpu)
             if inv_freq is not None:
@@ -131,7 +136,7 @@ class Frequencies:
         positions = by_axis(resolve_positions(positions, offset, batch, seq, x.device, self.num_axes))
         if length is None and self._rule is not None:
             length = positions.detach().amax((0, 2)) + 1 if seq else 1
-        return self.rows(positions, length, learned, compute_dtype(x.dtype), unit)
+        return self.cos_sin(positions, length, learned, compute_dtype(x.dtype), unit)
 
     def _inv_freq_for(
         self, positions: Tensor | None, offset: int, seq: int, length: Length | None, unit: bool, on_cpu: bool
@@ -147,7 +152,7 @@ class Frequencies:
         # A CUDA graph could outlive a inv_freq that the cache drops.
         return _inv_freq_at(self, regime, unit) if on_cpu else None
 
-    def rows(
+    def cos_sin(
         self,
         positions: Tensor,
         length: Length | None,
@@ -159,14 +164,14 @@ class Frequencies:
         factor = 1.0 if unit else self.factor
         inv_freq = self.unit if unit else self.inv_freq
         if inv_freq is not None and learned is None and self._rule is None:
-            return inv_freq.cos_sin(positions, dtype)
+            return CosSin(*inv_freq.cos_sin(positions, dtype))
         if isinstance(length, Tensor):
             length = length.reshape(*length.shape, *[1] * (5 - length.ndim))
         values = self.scaled(positions.device, length, learned)
         axes, batch, seq = positions.shape
         if self.num_axes == 1 and not self._per_head:
             values = values if values.ndim == 1 else values.flatten(-3)
-            return exact_cos_sin(positions.view(batch, seq, 1), values, factor, dtype, False)
+            return CosSin(*exact_cos_sin(positions.view(batch, seq, 1), values, factor, dtype, False))
         values = values.view(*[1] * (5 - values.ndim), *values.shape)  # (batch, seq, axes, heads, pairs)
         if self._axis_of_pair is not None:
             values = values * self._axis_of_pair.frequencies(positions.device)[:, None]
@@ -185,7 +190,7 @@ class Frequencies:
             torch.equal(stored, stored.to(half).to(stored.dtype)) for half in (torch.bfloat16, torch.float16)
         )
         relative, absolute = (2.0**-7, 2.0**-24) if halved or kind.bits < 32 else (1e-5, 0.0)
-        for values in (self.scaled(_CPU, None, None), self.unscaled()):
+        for values in (self.scaled(CPU, None, None), self.unscaled()):
             if stored.shape == values.shape and torch.allclose(
                 stored.cpu().double(), values, relative, absolute
             ):
@@ -197,9 +202,34 @@ class Frequencies:
         )
 
 
+def _is_one_series(values: Tensor) -> bool:
+    """Whether the pairs fall from fast to slow across all axes, as in M-RoPE, where text is a case of its own."""
+    speeds = values.abs()
+    return bool(((speeds.diff() < 0) | (speeds[..., 1:] == 0)).all())
+
+
+def _series_of(
+    values: Tensor, axes: tuple[int, ...] | None
+) -> tuple[tuple[int, ...], list[int], tuple[int, ...]] | None:
+    """The pairs sorted by axis, how many each axis has, and the order that undoes the sorting."""
+    pairs = values.shape[-1]
+    if axes is None:  # frequencies that mix axes have series only if they began as axial ones
+        share, speeds = pairs // len(values), values.norm(dim=0)
+        if pairs % len(values) or not torch.allclose(speeds, speeds.roll(share, -1)):
+            return None
+        axes = tuple(pair // share for pair in range(pairs))
+    order = sorted(range(pairs), key=axes.__getitem__)
+    sizes = [axes.count(axis) for axis in sorted(set(axes))]
+    return tuple(order), sizes, tuple(sorted(range(pairs), key=order.__getitem__))
+
+
+def _indices(device: torch.device, values: tuple[int, ...]) -> Tensor:
+    return torch.tensor(values, device=device)
+
+
 @lru_cache(maxsize=256)
 def _inv_freq_at(source: Frequencies, length: float, unit: bool) -> InvFreq:
-    return source.fixed(source.scaled(_CPU, length, None), 1.0 if unit else source.factor, tabled=False)
+    return source.fixed(source.scaled(CPU, length, None), 1.0 if unit else source.factor, tabled=False)
 
 
 def _known_lengths(positions: Tensor | None, offset: int, seq: int, length: Length | None) -> list[float]:

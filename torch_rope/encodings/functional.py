@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from torch_rope._core.angles import CosSin
-from torch_rope._core.checks import check_int, describe
-from torch_rope.encodings.base import MAX_HEAD_DIM
-from torch_rope.rotation import Geometry, batch_and_seq, rotate
+from torch_rope._core.checks import describe
+from torch_rope._core.geometry import check_geometry
+from torch_rope.rotation import batch_and_seq, rotate
 
 
 def apply_rotary(
@@ -31,17 +31,3 @@ def apply_rotary(
         raise TypeError(f"cos is {describe(cos)} and sin is {describe(sin)}; expected two tensors")
     geometry = check_geometry(int(x.shape[-1]), rotary_dim, rotary_start, interleaved)
     return rotate(x, None, CosSin(cos, sin), geometry, seq_dim, inplace)[0]
-
-
-def check_geometry(head_dim: int, rotary_dim: int | None, start: int, interleaved: bool) -> Geometry:
-    head_dim = check_int("head_dim", head_dim, 2, MAX_HEAD_DIM)
-    start = check_int("rotary_start", start, 0, head_dim - 2)
-    width = head_dim - start if rotary_dim is None else check_int("rotary_dim", rotary_dim, 2)
-    if width % 2 or start + width > head_dim:
-        raise ValueError(
-            f"rotary_dim={width} must be even, since channels rotate in pairs, and fit in head_dim={head_dim} "
-            f"from rotary_start={start}; pass rotary_dim={min(width, head_dim - start) // 2 * 2}"
-        )
-    if interleaved not in (True, False):
-        raise TypeError(f"interleaved={interleaved!r} must be True or False")
-    return Geometry(head_dim, width, start, bool(interleaved))

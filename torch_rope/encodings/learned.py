@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from torch_rope._core.angles import compute_dtype
 from torch_rope._core.checks import check_int
-from torch_rope._core.compat import can_wait_for, distributed_like, is_eager
+from torch_rope._core.compat import can_wait_for
+from torch_rope._core.dtensor import distributed_like
 from torch_rope._core.inputs import Offset, check_position_values
+from torch_rope._core.precision import compute_dtype
 from torch_rope.encodings.absolute import AbsoluteEncoding
 
 _INITIAL_STD = 0.02
@@ -34,23 +34,6 @@ class _LearnedTable(AbsoluteEncoding):
 
     def forward(self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
         """Add the rows of `positions + offset` to `x`, which is (batch, seq, dim) or (seq, dim)."""
-        weight: Any = self._parameters.get("weight")
-        # In the usual cases, the full checks would take longer than a small sum does.
-        usual = is_eager() and type(x) is Tensor and type(weight) is nn.Parameter and type(offset) is int
-        if usual and offset == self.index_offset == 0 and x.dtype is weight.dtype and x.ndim == 3:
-            shape = x.shape
-            if positions is None:
-                if (shape[1], shape[2]) == weight.shape:
-                    return x + weight
-            elif type(positions) is Tensor and positions.is_cpu and positions.dtype is torch.int64:
-                try:
-                    rows = torch.embedding(weight, positions)
-                except IndexError:
-                    return super().forward(x, positions)
-                if rows.shape == shape:
-                    return rows.add_(x)
-                if rows.shape in (shape[1:], (1, *shape[1:])):
-                    return x + rows
         if positions is None:
             self._check_whole(x)
         return super().forward(x, positions, offset=offset)
@@ -69,15 +52,11 @@ class _LearnedTable(AbsoluteEncoding):
         if not can_wait_for(indices):
             # A negative index would wrap around or reach the reserved rows; past the end, torch raises.
             indices = indices.where(indices >= 0, self.max_positions)
-        elif indices.numel() and (self.index_offset or not indices.is_cpu):
-            # On a GPU this waits, which beats a device assert.
+        elif indices.numel():  # on a GPU this waits, which beats a device assert
             self._check_range(*map(int, indices.aminmax()))
-        try:
-            shifted = indices + self.index_offset if self.index_offset else indices
-            return torch.embedding(weight, distributed_like(shifted, weight))
-        except IndexError:  # torch's own check, on the CPU, does not name the limit
-            self._check_range(*map(int, indices.aminmax()))
-            raise
+        return torch.embedding(
+            weight, distributed_like(indices.to(weight.device) + self.index_offset, weight)
+        )
 
     def _check_range(self, low: int, high: int) -> None:
         if low < 0 or high >= self.max_positions:
@@ -152,7 +131,7 @@ class LearnedGridEmbedding(_LearnedTable):
 
     def _check_whole(self, x: Tensor) -> None:
         # A smaller image would fit the table, and get the rows of the wrong patches.
-        if x.ndim > 1 and x.shape[-2] != self.max_positions:
+        if isinstance(x, Tensor) and x.ndim > 1 and x.shape[-2] != self.max_positions:
             raise ValueError(
                 f"x has {x.shape[-2]} tokens, but grid={self.grid} with prefix_tokens={self.prefix_tokens} has "
                 f"{self.max_positions}; call resize() for another grid, or pass positions for a part of this one"

@@ -4,10 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from torch_rope._core.checks import check_int, check_number
+from torch_rope._core.compat import has_hooks
 from torch_rope._core.inputs import Offset, resolve_positions
-from torch_rope.encodings.base import normalized
+from torch_rope._core.precision import widest_float
 from torch_rope.encodings.rotary import RotaryEmbedding
 from torch_rope.encodings.wrapped import WrappedRotary
+from torch_rope.rotation.dispatch import normalized
 
 
 class Rectified(WrappedRotary):
@@ -19,6 +21,7 @@ class Rectified(WrappedRotary):
     A score is thus one of two dot products, near or far. Keys are cached in their far form.
     """
 
+    has_far_keys = stateless = True
     _settings = ("window", "group", "start")
 
     def __init__(
@@ -38,16 +41,21 @@ class Rectified(WrappedRotary):
         k: Tensor,
         positions: Tensor | None,
         offset: Offset,
-        q_norm: nn.RMSNorm | None = None,
-        k_norm: nn.RMSNorm | None = None,
+        q_norm: nn.Module | None = None,
+        k_norm: nn.Module | None = None,
         k_out: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Unrotated queries and far keys."""
         q, k = normalized(q, q_norm), normalized(k, k_norm)
-        if self.group is None and self.rope.attention_factor == 1:
+        if self.rope.learnable and has_hooks(self.rope):
+            raise ValueError(
+                "rope has learnable frequencies and hooks, as from pruning, offloading or FSDP. Rectified moves "
+                "keys outside a call of it, where those would not run; apply them to the attention block instead"
+            )
+        if self.group is None and self.rope.attention_factor == 1 and self.rope.is_plain():
             return q, k
         positions = resolve_positions(positions, offset, k.shape[0], k.shape[2], k.device)
-        return q, self.rope.rotate(k, self._slowed(positions))
+        return q, self.rope.encode_k(k, self._slowed(positions))
 
     def is_far(self, q_positions: Tensor, k_positions: Tensor) -> Tensor:
         """For positions that broadcast against each other."""
@@ -55,11 +63,11 @@ class Rectified(WrappedRotary):
         return far & (q_positions >= self.start) if self.start else far
 
     def near_queries(self, q: Tensor, positions: Tensor) -> Tensor:
-        return self.rope.rotate(q, positions)
+        return self.rope.encode_q(q, positions)
 
     def far_queries(self, q: Tensor, positions: Tensor) -> Tensor:
         past_window = positions if self.group is None else positions - self.window
-        return self.rope.rotate(q, self._slowed(past_window), offset=self.window)
+        return self.rope.encode_q(q, self._slowed(past_window), offset=self.window)
 
     def near_keys(self, far_keys: Tensor, positions: Tensor) -> Tensor:
         return self.rope.shift(
@@ -69,4 +77,4 @@ class Rectified(WrappedRotary):
     def _slowed(self, positions: Tensor) -> Tensor:
         if self.group is None:
             return torch.zeros_like(positions)
-        return (positions.float() if positions.is_mps else positions.double()) / self.group
+        return widest_float(positions) / self.group

@@ -2,33 +2,31 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torch_rope._core.angles import (
-    Angles,
-    PositionAngles,
-    compute_dtype,
-    float64_device,
-    geometric_frequencies,
-)
+from torch_rope._core.angles import Angles, PositionAngles
 from torch_rope._core.checks import check_int, check_number
-from torch_rope._core.compat import distributed_like, is_eager
+from torch_rope._core.compat import has_hooks, is_eager, is_known
+from torch_rope._core.dtensor import distributed_like
+from torch_rope._core.geometry import MAX_HEAD_DIM, Geometry, check_geometry
 from torch_rope._core.inputs import (
     MAX_OFFSET,
     Offset,
     by_axis,
     check_position_values,
     check_positions,
+    is_plain_offset,
     resolve_positions,
     widen,
 )
-from torch_rope.encodings.base import MAX_HEAD_DIM, PositionEncoding, check_fits
+from torch_rope._core.inv_freq import geometric_frequencies
+from torch_rope._core.precision import float64_device
+from torch_rope.encodings.base import PositionEncoding, check_fits
 from torch_rope.encodings.frequencies import Frequencies, Length, check_frequencies, check_length
-from torch_rope.encodings.functional import check_geometry
-from torch_rope.rotation import Geometry, Norm, Shortcut, batch_and_seq, rotate
+from torch_rope.rotation import batch_and_seq, rotate
 from torch_rope.scaling import LengthDependent, Scaling
 
 
@@ -63,7 +61,7 @@ class RotaryEmbedding(PositionEncoding):
     ) -> None:
         super().__init__()
         geometry = check_geometry(head_dim, rotary_dim, rotary_start, interleaved)
-        self.head_dim, self.rotary_dim, self.rotary_start, self.interleaved, _ = geometry
+        self.head_dim, self.rotary_dim, self.rotary_start, self.interleaved = geometry
         self.theta = check_number("theta", theta)
         if scaling is not None and not isinstance(scaling, Scaling):
             raise TypeError(
@@ -84,12 +82,12 @@ class RotaryEmbedding(PositionEncoding):
         self._geometry = Geometry(self.head_dim, self.rotary_dim, self.rotary_start, self.interleaved)
         self._source = source = Frequencies(self._unscaled, self.theta, self.scaling, self.axes)
         self.num_axes, self.reads_length = source.num_axes, isinstance(self.scaling, LengthDependent)
+        self.needs_grid = source.is_grid
         self.softmax_scale_factor = self.scaling.softmax_factor() if self.scaling else 1.0
         # Where this is set, the kernel needs nothing but the positions.
         self._inv_freq = (
             None if self.reads_length or self.learned_frequencies is not None else source.inv_freq
         )
-        self._shortcut = self._inv_freq and Shortcut(self._inv_freq, self._geometry)
 
     @classmethod
     def from_config(
@@ -147,10 +145,10 @@ class RotaryEmbedding(PositionEncoding):
         seq_dim: int = -2,
         inplace: bool = False,
         length: Length | None = None,
-        q_norm: nn.RMSNorm | None = None,
-        k_norm: nn.RMSNorm | None = None,
+        q_norm: nn.Module | None = None,
+        k_norm: nn.Module | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Rotate q and k in one pass, after their RMS norms if given.
+        """Rotate q and k in one pass, after their norms if given.
 
         They are (batch, heads, seq, head_dim); (batch, seq, heads, head_dim) with `seq_dim=1`; or
         (tokens, heads, head_dim) with `seq_dim=0`. `offset`, an int or one value per row, is added to
@@ -158,12 +156,8 @@ class RotaryEmbedding(PositionEncoding):
         """
         if k is None:
             raise TypeError("k is None; to rotate one tensor, call rotate(x)")
-        shortcut = self._shortcut if not inplace and q_norm is None and k_norm is None else None
-        if shortcut and (results := shortcut.run(q, k, positions, offset, seq_dim)):
-            return results
         angles = self._angles(q, positions, offset, seq_dim, length)
-        norms = None if q_norm is None and k_norm is None else (_norm("q", q_norm, q), _norm("k", k_norm, k))
-        return rotate(q, k, angles, self._geometry, seq_dim, inplace, norms)
+        return rotate(q, k, angles, self._geometry, seq_dim, inplace, q_norm, k_norm)
 
     def rotate(
         self,
@@ -176,9 +170,6 @@ class RotaryEmbedding(PositionEncoding):
         length: Length | None = None,
     ) -> Tensor:
         """Rotate one tensor, for queries and keys of different lengths."""
-        shortcut = None if inplace else self._shortcut
-        if shortcut and (results := shortcut.run(x, None, positions, offset, seq_dim)):
-            return results[0]
         self._require_length("rotate", length)
         angles = self._angles(x, positions, offset, seq_dim, length)
         return rotate(x, None, angles, self._geometry, seq_dim, inplace)[0]
@@ -194,6 +185,7 @@ class RotaryEmbedding(PositionEncoding):
     ) -> Tensor:
         """Move keys that are already rotated by `delta` positions: a number, or one per row or token."""
         self._require_length("shift", length)
+        self.check_grid(delta, "delta")
         positions = _per_token(delta, *batch_and_seq(k, seq_dim, "k"), k.device)
         angles = self._angles(k, positions, 0, seq_dim, length, unit=True)
         return rotate(k, None, angles, self._geometry, seq_dim, inplace)[0]
@@ -201,24 +193,24 @@ class RotaryEmbedding(PositionEncoding):
     def cos_sin(
         self, positions: Tensor, *, length: Length | None = None, dtype: torch.dtype = torch.float32
     ) -> tuple[Tensor, Tensor]:
-        """Rows for `apply_rotary`, (..., rotary_dim // 2), times `attention_factor`.
+        """cos and sin for `apply_rotary`, (..., rotary_dim // 2), times `attention_factor`.
 
         Frequencies that differ by head give (batch or 1, heads, seq, rotary_dim // 2).
         """
         self._require_length("cos_sin", length)
         check_position_values("positions", positions)
+        self.check_grid(positions)
         if positions.ndim > 3 or (positions.ndim == 3 and positions.shape[0] != self.num_axes):
             raise ValueError(
                 f"positions has shape {tuple(positions.shape)}; expected (seq,), (batch, seq) "
                 f"or (axes, batch, seq) with {self.num_axes} axes"
             )
         if self._inv_freq is not None and length is None and positions.ndim < 3:
-            cos, sin = self._inv_freq.look_up(widen(positions), dtype)
-            return cos, sin
+            return self._inv_freq.look_up(widen(positions), dtype)
         spread = by_axis(widen(positions))
         if length is not None:
             check_length(length, spread.shape[1] if positions.ndim > 1 else None, spread.shape[2])
-        cos, sin = self._source.rows(spread, length, self.learned_frequencies, dtype)
+        cos, sin = self._source.cos_sin(spread, length, self.learned_frequencies, dtype)
         if cos.ndim == 3 and positions.ndim < 2 and cos.shape[0] == 1:
             return cos.view(*positions.shape, cos.shape[-1]), sin.view(*positions.shape, sin.shape[-1])
         return cos, sin
@@ -237,18 +229,22 @@ class RotaryEmbedding(PositionEncoding):
         unit: bool = False,
     ) -> Angles:
         """`unit` leaves the attention factor out."""
-        simple = type(offset) is int and -MAX_OFFSET <= offset <= MAX_OFFSET
-        if simple and self._inv_freq is not None and not getattr(positions, "requires_grad", False):
+        if self.needs_grid:
+            self.check_grid(positions)
+        if (
+            self._inv_freq is not None
+            and is_plain_offset(offset)
+            and not getattr(positions, "requires_grad", False)
+        ):
             return PositionAngles(self._source.unit if unit else self._inv_freq, positions, offset)  # type: ignore[arg-type]
         batch, seq = batch_and_seq(x, seq_dim)
-        if not simple:
+        if not is_plain_offset(offset):
             positions, offset = resolve_positions(positions, offset, batch, seq, x.device, self.num_axes), 0
         elif positions is not None:
             check_positions(positions, batch, seq, self.num_axes)
         if length is not None:
             check_length(length, batch, seq)
-        learned = self._parameters["learned_frequencies"]
-        return self._source.angles(x, batch, seq, positions, cast(int, offset), length, learned, unit)
+        return self._source.angles(x, batch, seq, positions, offset, length, self.learned_frequencies, unit)
 
     def _require_length(self, method: str, length: Length | None) -> None:
         if self.reads_length and length is None:
@@ -266,18 +262,44 @@ class RotaryEmbedding(PositionEncoding):
         k: Tensor,
         positions: Tensor | None,
         offset: Offset,
-        q_norm: nn.RMSNorm | None = None,
-        k_norm: nn.RMSNorm | None = None,
+        q_norm: nn.Module | None = None,
+        k_norm: nn.Module | None = None,
         k_out: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        if self.reads_length:
-            return super().encode_qk(q, k, positions, offset, q_norm, k_norm)
-        norms = None if q_norm is None and k_norm is None else (_norm("q", q_norm, q), _norm("k", k_norm, k))
-        angles = self._angles(q, positions, offset, -2, None)
-        return rotate(q, k, angles, self._geometry, -2, False, norms, k_out)
+        if not self.reads_length and self.is_plain():
+            angles = self._angles(q, positions, offset, -2, None)
+            return rotate(q, k, angles, self._geometry, -2, False, q_norm, k_norm, k_out)
+        q, k = super().encode_qk(q, k, positions, offset, q_norm, k_norm)
+        return (q, k) if self.reads_length else self(q, k, positions, offset=offset)
 
-    def encode_with_length(self, x: Tensor, positions: Tensor, length: Tensor) -> Tensor:
-        return self.rotate(x, positions, length=length)
+    def encode_with_length(
+        self, q: Tensor, k: Tensor, positions: Tensor, length: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        queries, keys = q.shape[2], k.shape[2]
+        if is_known(queries == keys):
+            return self(q, k, positions, length=length)
+        q = self.encode_q(q, positions.narrow(-1, keys - queries, queries), length=length)
+        return q, self.encode_k(k, positions, length=length)
+
+    def is_plain(self) -> bool:
+        """Whether calling this module does nothing but rotate, so that a fused path may stand in for it."""
+        return type(self).forward is RotaryEmbedding.forward and not has_hooks(self)
+
+    def encode_q(self, q: Tensor, positions: Tensor, **options: Any) -> Tensor:
+        """`rotate` for queries, through any hooks. Those see keys with no heads."""
+        return (
+            self.rotate(q, positions, **options)
+            if self.is_plain()
+            else self(q, q[:, :0], positions, **options)[0]
+        )
+
+    def encode_k(self, k: Tensor, positions: Tensor, **options: Any) -> Tensor:
+        """The same for keys."""
+        return (
+            self.rotate(k, positions, **options)
+            if self.is_plain()
+            else self(k[:, :0], k, positions, **options)[1]
+        )
 
     def reset_parameters(self) -> None:
         if self.learned_frequencies is not None:
@@ -303,28 +325,11 @@ class RotaryEmbedding(PositionEncoding):
     def __getstate__(self) -> dict[str, Any]:
         """Plain settings only, so that a pickled model does not depend on how tables are kept."""
         state = super().__getstate__()
-        return {
-            name: state[name]
-            for name in state
-            if name not in ("_geometry", "_source", "_inv_freq", "_shortcut")
-        }
+        return {name: state[name] for name in state if name not in ("_geometry", "_source", "_inv_freq")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._derive()
-
-
-def _norm(name: str, module: nn.RMSNorm | None, x: Tensor) -> Norm | None:
-    if module is None:
-        return None
-    if getattr(type(module), "forward", None) is not nn.RMSNorm.forward:
-        raise TypeError(
-            f"{name}_norm is a {type(module).__name__}; expected torch.nn.RMSNorm. Apply any other norm first"
-        )
-    weight, eps = module.weight, module.eps
-    if weight is None:
-        weight = torch.ones(module.normalized_shape, dtype=x.dtype, device=x.device)
-    return Norm(weight, torch.finfo(compute_dtype(x.dtype)).eps if eps is None else eps)
 
 
 def _per_token(delta: float | Tensor, batch: int, seq: int, device: torch.device) -> Tensor:

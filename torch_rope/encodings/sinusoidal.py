@@ -5,16 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_rope._core.angles import InvFreq, compute_dtype, geometric_frequencies
 from torch_rope._core.checks import check_int, check_number
 from torch_rope._core.compat import untraced
-from torch_rope._core.inputs import Offset, check_position_values, widen
+from torch_rope._core.inputs import check_position_values, widen
+from torch_rope._core.inv_freq import InvFreq, geometric_frequencies
+from torch_rope._core.precision import compute_dtype
 from torch_rope.encodings.absolute import AbsoluteEncoding
 from torch_rope.encodings.frequencies import MAX_AXES
-from torch_rope.rotation import AddWaves, Geometry
 
 MAX_DIM = 2**17
-_MAX_KERNEL_DIM = 2**14  # the kernel keeps a row on its stack
 
 
 class _Waves(InvFreq):
@@ -73,16 +72,7 @@ class SinusoidalEmbedding(AbsoluteEncoding):
         width = self.dim // self.num_axes
         with untraced():
             self._inv_freq = _Waves(width, self.theta, self.interleaved, self.endpoint)
-        fits_kernel = self.num_axes == 1 and width % 2 == 0 and width <= _MAX_KERNEL_DIM
-        geometry = Geometry(width, width, 0, self.interleaved, additive=True)
-        self._kernel = AddWaves(self._inv_freq, geometry) if fits_kernel else None
-
-    def forward(self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
-        """Add the rows of `positions + offset` to `x`, which is (batch, seq, dim) or (seq, dim)."""
-        kernel = self._kernel if type(offset) is int else None
-        if kernel and (results := kernel.run(x, None, positions, offset + self.index_offset, 1)):  # type: ignore[operator]
-            return results[0]
-        return super().forward(x, positions, offset=offset)
+        self.needs_grid = self.num_axes > 1
 
     def frequencies(self) -> Tensor:
         """Radians per position for each pair of one axis, in float64."""
@@ -91,6 +81,7 @@ class SinusoidalEmbedding(AbsoluteEncoding):
     def rows(self, positions: Tensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
         """The encoding of each position, (..., dim). Three dimensions are (axes, batch, seq)."""
         check_position_values("positions", positions)
+        self.check_grid(positions)
         positions = widen(positions)
         if positions.ndim == 3 and positions.shape[0] != self.num_axes:
             raise ValueError(
@@ -103,26 +94,18 @@ class SinusoidalEmbedding(AbsoluteEncoding):
             if table is None
             else torch.embedding(table, positions)
         )
-        if positions.ndim == 3:
-            return rows.movedim(0, -2).flatten(-2)
-        return rows if self.num_axes == 1 else rows.tile(self.num_axes)
+        return rows.movedim(0, -2).flatten(-2) if positions.ndim == 3 else rows
 
     def _consecutive_rows(self, start: int, x: Tensor) -> Tensor | None:
         start, seq = start + self.index_offset, x.shape[-2]
-        table = (
-            self._inv_freq.table(start, seq, x.device, compute_dtype(x.dtype)) if self.num_axes == 1 else None
-        )
+        table = self._inv_freq.table(start, seq, x.device, compute_dtype(x.dtype))
         return None if table is None else table[start : start + seq]
 
     def _rows_for(self, positions: Tensor, x: Tensor) -> Tensor:
         return self.rows(positions, dtype=compute_dtype(x.dtype))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in super().__getstate__().items()
-            if name not in ("_inv_freq", "_kernel")
-        }
+        return {name: value for name, value in super().__getstate__().items() if name != "_inv_freq"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

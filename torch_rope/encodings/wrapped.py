@@ -26,8 +26,8 @@ class WrappedRotary(PositionEncoding):
         k: Tensor,
         positions: Tensor | None,
         offset: Offset,
-        q_norm: nn.RMSNorm | None = None,
-        k_norm: nn.RMSNorm | None = None,
+        q_norm: nn.Module | None = None,
+        k_norm: nn.Module | None = None,
         k_out: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         return self.rope.encode_qk(q, k, positions, offset, q_norm, k_norm, k_out)

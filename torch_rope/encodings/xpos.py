@@ -5,14 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-from torch_rope._core.angles import compute_dtype
 from torch_rope._core.checks import check_number
-from torch_rope._core.compat import is_transformed
-from torch_rope._core.tables import constant
+from torch_rope._core.compat import assert_on_device, can_wait_for
+from torch_rope._core.constants import constant
+from torch_rope._core.precision import compute_dtype
 from torch_rope.encodings.rotary import RotaryEmbedding
 from torch_rope.encodings.wrapped import WrappedRotary
 
 _MAX_EXPONENT = 36.0  # the product of two such factors still fits in float32
+_BLOCK = 256  # on every device, so that all accept the same positions
 
 
 class XPos(WrappedRotary):
@@ -22,6 +23,7 @@ class XPos(WrappedRotary):
     positions, which overflows. Here the powers count from the middle of each block of queries.
     """
 
+    stateless = True
     _settings = ("scale_base", "gamma")
 
     def __init__(
@@ -36,10 +38,12 @@ class XPos(WrappedRotary):
         super().__init__(RotaryEmbedding(head_dim, theta, interleaved=interleaved))
         self.scale_base, self.gamma = check_number("scale_base", scale_base), check_number("gamma", gamma)
 
-    def can_span(self, positions: Tensor) -> bool:
-        """Whether queries at these positions can be one block. It waits for their device."""
-        low, high = positions.aminmax()
-        return high.item() - low.item() <= self._widest_span()
+    def queries_per_block(self, positions: Tensor, usual: int) -> int:
+        """All of them, if their positions are close enough. Finding that out waits for their device."""
+        block, count = max(min(usual, _BLOCK, int(self._widest_span())), 1), positions.shape[-1]
+        if count <= block or not can_wait_for(positions):
+            return block
+        return count if (positions.max() - positions.min()).item() <= self._widest_span() else block
 
     def _widest_span(self) -> float:
         return 2 * _MAX_EXPONENT * self.scale_base / math.log(1 + 1 / self.gamma)
@@ -47,37 +51,33 @@ class XPos(WrappedRotary):
     def encode_scores(
         self, q: Tensor, k: Tensor, q_positions: Tensor, k_positions: Tensor, scale: float
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        wide, narrow = compute_dtype(q.dtype), q.dtype is torch.bfloat16  # float16 lacks the range
+        dtype, narrow = compute_dtype(q.dtype), q.dtype is torch.bfloat16  # float16 lacks the range
         rates = constant(
-            _rates, self.head_dim, self.gamma, self.scale_base, self.rope.interleaved, wide, q.device
+            _rates, q.device, self.head_dim, self.gamma, self.scale_base, self.rope.interleaved, dtype
         )
         low, high = q_positions.amin(-1, keepdim=True), q_positions.amax(-1, keepdim=True)
         span = high - low
-        if not is_transformed():  # vmap has no assertions; there, an overflow shows as NaN
-            torch._assert_async(
-                span.max() <= self._widest_span(),
-                "XPos: the positions of neighbouring queries are too far apart for float32; raise scale_base",
-            )
+        assert_on_device(
+            span.max() <= self._widest_span(),
+            "XPos: the positions of neighbouring queries are too far apart for float32; raise scale_base",
+        )
         middle = low + span // 2
 
         def exponents(distance: Tensor) -> Tensor:
-            return distance.to(dtype=wide).view(distance.shape[0], 1, distance.shape[1], 1) * rates
+            return distance.to(dtype=dtype).view(distance.shape[0], 1, distance.shape[1], 1) * rates
 
-        q_scale = exponents(q_positions - middle).exp()
-        if k_positions is q_positions:
-            q, k = q * q_scale, k / q_scale
-        else:
-            q, k = q * q_scale, k * exponents(middle - k_positions).clamp(max=_MAX_EXPONENT).exp()
+        q = q * exponents(q_positions - middle).exp()
+        k = k * exponents(middle - k_positions).clamp(max=_MAX_EXPONENT).exp()
         return (q.bfloat16(), k.bfloat16(), None) if narrow else (q, k, None)
 
 
 def _rates(
+    device: torch.device,
     head_dim: int,
     gamma: float,
     scale_base: float,
     interleaved: bool,
     dtype: torch.dtype,
-    device: torch.device,
 ) -> Tensor:
     """Each channel's change of exponent per position."""
     pairs = head_dim // 2

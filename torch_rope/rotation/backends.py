@@ -1,18 +1,21 @@
-"""Which backend serves a tensor."""
+"""Which backend serves a tensor, and what happens when its kernel cannot be imported, built or trusted."""
 
 import importlib
 import importlib.util
 import os
+import sys
 import threading
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
-from types import ModuleType
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-IMPORTING_PROCESS = os.getpid()
-_MODULES = {"torch": "rotation.torch_backend", "numba": "_cpu.rotary", "triton": "rotation.triton_backend"}
+from torch_rope.rotation import torch_backend
+from torch_rope.rotation.call import Call, Launch
+
+_Built = TypeVar("_Built")
 
 
 def _is_installed(package: str) -> bool:
@@ -22,7 +25,11 @@ def _is_installed(package: str) -> bool:
         return False
 
 
-_INSTALLED = {name: _is_installed(name) for name in _MODULES}
+_INSTALLED = {name: _is_installed(name) for name in ("torch", "numba", "triton")}
+# Each has `unsupported(x)`, which says why it cannot serve a tensor, and `prepare(call)`.
+_modules: dict[str, Any] = {"torch": torch_backend}
+_failed: set[str] = set()
+_building = threading.RLock()
 
 
 class _Forced(threading.local):
@@ -39,8 +46,8 @@ def use_backend(name: str) -> Iterator[None]:
 
     A backward pass runs on the backend of its forward pass.
     """
-    if name not in _MODULES:
-        raise ValueError(f"backend {name!r} is unknown; choose one of {', '.join(map(repr, _MODULES))}")
+    if name not in _INSTALLED:
+        raise ValueError(f"backend {name!r} is unknown; choose one of {', '.join(map(repr, _INSTALLED))}")
     if not _INSTALLED[name]:
         source = "torch-rope's [cpu] extra" if name == "numba" else "a CUDA or ROCm build of torch"
         raise ModuleNotFoundError(f"backend {name!r} is not installed; it comes with {source}")
@@ -56,27 +63,71 @@ def backend_for(x: Tensor) -> str:
     return choose(x, forced.backend)
 
 
-def numba_serves(x: Tensor) -> bool:
-    """For the work that only Numba has a kernel for, which any other backend leaves to torch."""
-    return forced.backend in (None, "numba") and choose(x, None) == "numba"
-
-
-def choose(x: Tensor, requested: str | None) -> str:
-    name = requested or kernel_for(x)
-    obstacle = load(name).obstacle(x)
-    if obstacle is None:
-        return name
-    if requested:
-        raise RuntimeError(f"backend {name!r} cannot serve this call: {obstacle}. Leave use_backend out")
-    return "torch"
-
-
-def kernel_for(x: Tensor) -> str:
+def preferred(x: Tensor) -> str:
+    """The installed kernel for the device of `x`. Nothing is imported to answer."""
     name = "numba" if x.is_cpu else "triton" if x.is_cuda else "torch"
     return name if _INSTALLED[name] else "torch"
 
 
-@cache
-def load(name: str) -> ModuleType:
-    """A module with `obstacle(x)`, which says why it cannot serve, and `prepare(example)`."""
-    return importlib.import_module(f"torch_rope.{_MODULES[name]}")
+def choose(x: Tensor, requested: str | None) -> str:
+    name = requested or preferred(x)
+    if name in _failed and not requested:
+        return "torch"
+    module = _modules.get(name) or build(name, requested, lambda: _import(name))
+    reason = module and module.unsupported(x)
+    if reason and requested:
+        raise RuntimeError(f"backend {name!r} cannot serve this call: {reason}. Leave use_backend out")
+    return name if module and not reason else "torch"
+
+
+def prepare(name: str, call: Call) -> Launch:
+    launch = (
+        None if name == "torch" else build(name, call.rotation.backend, lambda: _modules[name].prepare(call))
+    )
+    return launch or torch_backend.prepare(call)
+
+
+def build(name: str, requested: str | None, make: Callable[[], _Built]) -> _Built | None:
+    """Import or compile a part of a backend. If that fails, a forced one raises; any other is given up."""
+    try:
+        with _building:
+            return make()
+    except Exception as error:
+        reason = f"{type(error).__name__}: {str(error).strip()}"
+        if requested:
+            raise RuntimeError(
+                f"backend {name!r} does not work here ({reason}). Leave use_backend out"
+            ) from error
+        if name not in _failed:
+            _failed.add(name)
+            message = (
+                f"torch_rope's {name} kernel does not work here, so torch serves, more slowly ({reason})"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return None
+
+
+def _import(name: str) -> Any:
+    return _modules.setdefault(name, importlib.import_module(f"torch_rope.rotation.{name}_backend"))
+
+
+_held_over_fork: list[Any] = []
+
+
+def _before_fork() -> None:
+    """A child must not inherit a lock that another thread holds, so a fork waits until compiling is done."""
+    numba_lock = getattr(sys.modules.get("numba.core.compiler_lock"), "global_compiler_lock", None)
+    for lock in filter(None, (_building, numba_lock)):
+        lock.acquire()
+        _held_over_fork.append(lock)
+
+
+def _after_fork() -> None:
+    locks = _held_over_fork[::-1]
+    _held_over_fork.clear()
+    for lock in locks:
+        lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

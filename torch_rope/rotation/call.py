@@ -4,34 +4,18 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torch_rope._core.angles import Angles, CosSin, with_heads
 from torch_rope._core.checks import describe
+from torch_rope._core.geometry import Geometry
 from torch_rope._core.inputs import by_axis
+from torch_rope._core.precision import FLOAT_DTYPES
 
-FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-
-
-class Geometry(NamedTuple):
-    """Which channels pair up: `rotary_dim` of them, from `start`."""
-
-    head_dim: int
-    rotary_dim: int
-    start: int
-    interleaved: bool
-    additive: bool = False  # see additive.py
-
-
-class Norm(NamedTuple):
-    """An RMS norm over the head, applied before the rotation."""
-
-    weight: Tensor
-    eps: float
-
-
-Norms = tuple[Norm | None, Norm | None]
-Pair = tuple[Tensor, Any]  # q, and k or None
+QK = tuple[Tensor, Any]  # q, and k or None
+Outputs = tuple[
+    Tensor, Any, Any
+]  # those, and in a norm's backward pass its weights' gradients, (2, head_dim)
 
 
 class Rotation(NamedTuple):
@@ -41,25 +25,33 @@ class Rotation(NamedTuple):
     seq_dim: int
     backend: str | None
     inverse: bool
-    compiled: bool = False  # torch.compile is tracing, so a kernel is called as an operator
 
 
-class Fused(NamedTuple):
-    """The norms of a kernel launch. With their `inputs`, the launch is the backward pass."""
+class QKNorm(NamedTuple):
+    """RMS norms over the head, before the rotation. With their inputs, the call is their backward pass."""
 
-    q: Norm
-    k: Norm
-    inputs: tuple[Tensor, Tensor] | None = None
+    q_weight: Tensor
+    k_weight: Tensor
+    q_eps: float
+    k_eps: float
+    q_input: Any = None
+    k_input: Any = None
+
+    def for_keys(self) -> "QKNorm":
+        """For a call that takes k in the place of q."""
+        return QKNorm(self.k_weight, self.q_weight, self.k_eps, self.q_eps, self.k_input, self.q_input)
+
+    def signature(self) -> tuple[Any, ...]:
+        """What a kernel's plan depends on."""
+        q, k, q_eps, k_eps, q_input, k_input = self
+        inputs = q_input is None or (q_input.stride(), k_input.stride())
+        return q.shape, q.stride(), q.device, k.shape, k.stride(), k.device, q.dtype, q_eps, k_eps, inputs
 
 
-# (q, k, q_out, k_out, angles, fused) -> in a fused backward pass, the weights' gradients as (2, head_dim).
-Launch = Callable[[Tensor, Tensor, Tensor, Tensor, Angles, Fused | None], Tensor | None]
+class Call(NamedTuple):
+    """What a backend makes a `Launch` from, for all calls with the same shapes and strides.
 
-
-class Example(NamedTuple):
-    """The call that a backend makes a `Launch` from, for all calls with the same shapes and strides.
-
-    Tensors are (batch, heads, seq, head_dim) views. Where q comes alone, k has no heads.
+    Tensors are (batch, heads, seq, head_dim) views of q and k. Where q comes alone, k has no heads.
     """
 
     rotation: Rotation
@@ -67,36 +59,16 @@ class Example(NamedTuple):
     targets: tuple[Tensor, Tensor]
     norm_inputs: tuple[Tensor, Tensor]
     angles: Angles
-    fused: Fused | None
+    norm: QKNorm | None
 
 
-def tensors_of(q: Tensor, k: Tensor | None, angles: Angles, norms: Norms | None) -> tuple[Tensor, ...]:
+# Takes q, k, q_out, k_out, the angles and the norm. In a norm's backward pass, gives its weights' gradients.
+Launch = Callable[[Tensor, Tensor, Tensor, Tensor, Angles, QKNorm | None], Tensor | None]
+
+
+def tensors_of(q: Tensor, k: Tensor | None, angles: Angles, norm: QKNorm | None) -> tuple[Tensor, ...]:
     tensors = ((q,) if k is None else (q, k)) + angles.tensors()
-    for norm in norms or ():
-        if norm is not None:
-            tensors += (norm.weight,)
-    return tensors
-
-
-def needs_grad(tensors: tuple[Tensor, ...]) -> bool:
-    if torch.is_grad_enabled():
-        for x in tensors:
-            if x.requires_grad:
-                return True
-    return False
-
-
-def share_a_launch(q: Tensor, k: Tensor | None, norms: Norms | None) -> bool:
-    if k is not None and q.dtype is not k.dtype:
-        return False
-    if norms is None:
-        return True
-    q_norm, k_norm = norms
-    return q_norm is not None and k_norm is not None and q_norm.weight.dtype is k_norm.weight.dtype
-
-
-def fuse(norms: Norms | None) -> Fused | None:
-    return None if norms is None or norms[0] is None or norms[1] is None else Fused(norms[0], norms[1])
+    return tensors if norm is None else (*tensors, norm.q_weight, norm.k_weight)
 
 
 def heads_first(x: Tensor, seq_dim: int) -> Tensor:
@@ -128,6 +100,10 @@ def angle_strides(angles: Angles) -> list[int]:
 def batch_and_seq(x: Tensor, seq_dim: int, name: str = "q") -> tuple[int, int]:
     if not isinstance(x, Tensor) or x.dtype not in FLOAT_DTYPES:
         raise TypeError(f"{name} is {describe(x)}; expected a float16, bfloat16, float32 or float64 tensor")
+    if x.is_nested or x.layout != torch.strided:
+        raise TypeError(
+            f"{name} is a nested or sparse tensor; pass a dense one, such as packed tokens with seq_dim=0"
+        )
     shape = x.shape
     if len(shape) == 4 and seq_dim in (-2, 2, 1, -3):
         return shape[0], shape[seq_dim]
@@ -139,22 +115,17 @@ def batch_and_seq(x: Tensor, seq_dim: int, name: str = "q") -> tuple[int, int]:
     )
 
 
-def check_call(q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, norms: Norms | None) -> None:
+def check_call(q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, norm: QKNorm | None) -> None:
     geometry, seq_dim = rotation.geometry, rotation.seq_dim
     named = [("x", q)] if k is None else [("q", q), ("k", k)]
-    for (name, x), norm in zip(named, (norms or (None, None))[: len(named)], strict=True):
+    for side, (name, x) in enumerate(named):
         batch, seq = batch_and_seq(x, seq_dim, name)
         if x.shape[-1] != geometry.head_dim:
             raise ValueError(
                 f"{name} has shape {tuple(x.shape)}; its last dimension must be head_dim={geometry.head_dim}"
             )
-        if norm is not None and norm.weight.dtype not in FLOAT_DTYPES:
-            raise TypeError(f"{name}_norm's weight is {norm.weight.dtype}; expected 16, 32 or 64-bit floats")
-        if norm is not None and (norm.weight.shape != x.shape[-1:] or norm.weight.device != x.device):
-            raise ValueError(
-                f"{name}_norm has shape {tuple(norm.weight.shape)} on {norm.weight.device}; "
-                f"expected (head_dim,) = ({geometry.head_dim},) on {x.device}"
-            )
+        if norm is not None:
+            _check_weight(f"{name}_norm", norm.k_weight if side else norm.q_weight, x)
     if k is not None:
         if q.ndim != k.ndim or batch_and_seq(q, seq_dim) != (batch, seq):
             raise ValueError(
@@ -165,3 +136,22 @@ def check_call(q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, 
             raise ValueError(f"q is on {q.device} and k on {k.device}; they must be on one device")
     heads_dim = 1 if seq_dim in (2, -2) else -2
     angles.check(batch, [x.shape[heads_dim] for _, x in named], seq, geometry.rotary_dim // 2)
+
+
+def check_norm(name: str, norm: object, head_dim: int) -> None:
+    if norm is not None and not isinstance(norm, nn.Module):
+        raise TypeError(
+            f"{name} is {describe(norm)}; expected a module, such as torch.nn.RMSNorm({head_dim})"
+        )
+    if isinstance(norm, nn.RMSNorm) and norm.normalized_shape != (head_dim,):
+        raise ValueError(f"{name} has shape {norm.normalized_shape}; expected (head_dim,) = ({head_dim},)")
+
+
+def _check_weight(name: str, weight: Tensor, x: Tensor) -> None:
+    if weight.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name}'s weight is {weight.dtype}; expected 16, 32 or 64-bit floats")
+    if weight.shape != x.shape[-1:] or weight.device != x.device:
+        raise ValueError(
+            f"{name} has shape {tuple(weight.shape)} on {weight.device}; "
+            f"expected (head_dim,) = ({x.shape[-1]},) on {x.device}"
+        )

@@ -1,28 +1,28 @@
-"""The one way into the rotation."""
-
-from typing import Any
+"""The one way into the rotation: decides who computes a call."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torch_rope._core.angles import Angles
-from torch_rope._core.compat import are_plain, is_eager, may_call_operators
-from torch_rope.rotation.autograd import recall, remember, route
-from torch_rope.rotation.backends import forced
-from torch_rope.rotation.call import (
-    Geometry,
-    Norms,
-    Pair,
-    Rotation,
-    check_call,
-    fuse,
+from torch_rope._core.compat import (
+    are_plain,
+    has_hooks,
+    is_eager,
+    is_known,
+    is_wrapper,
+    may_call_operators,
     needs_grad,
-    share_a_launch,
-    tensors_of,
 )
-from torch_rope.rotation.compiled import rotate_compiled
+from torch_rope._core.dtensor import is_distributed
+from torch_rope._core.geometry import Geometry
+from torch_rope._core.precision import compute_dtype
+from torch_rope.rotation import autograd, operator, plan, reference, sharded
+from torch_rope.rotation.backends import choose, forced, preferred
+from torch_rope.rotation.call import QK, QKNorm, Rotation, batch_and_seq, check_call, check_norm, tensors_of
 from torch_rope.rotation.overlap import check_writable
-from torch_rope.rotation.plan import run
+
+# Up to here, the compiler's own code saves more by fusing and by needing no Python than the kernel gains.
+_MAX_FUSED_ELEMENTS = 2**16
 
 
 def rotate(
@@ -32,50 +32,124 @@ def rotate(
     geometry: Geometry,
     seq_dim: int,
     inplace: bool = False,
-    norms: Norms | None = None,
+    q_norm: nn.Module | None = None,
+    k_norm: nn.Module | None = None,
     k_out: Tensor | None = None,
-) -> Pair:
-    """Rotate q, and k if given. Where a kernel can write k straight into `k_out`, that is what it returns."""
-    if not inplace and may_call_operators():
-        return rotate_compiled(q, k, angles, geometry, seq_dim, norms)
+) -> QK:
+    """Rotate q, and k if given, after their norms. A kernel may write k to `k_out`, and return that."""
     rotation = Rotation(geometry, seq_dim, forced.backend, False)
+    has_norms = q_norm is not None or k_norm is not None
     if inplace:
-        return _rotate_in_place(q, k, angles, rotation, norms)
-    return route(q, k, angles, rotation, norms, k_out)
-
-
-def _rotate_in_place(
-    q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, norms: Norms | None
-) -> Pair:
-    tensors = tensors_of(q, k, angles, norms)
-    targets = (q,) if k is None else (q, k)
-    eager = is_eager() and are_plain(tensors)
-    if eager:
-        check_writable(targets)
-        if not needs_grad(tensors) and share_a_launch(q, k, norms):
-            run(q, k, q, k, angles, rotation, fuse(norms))
-            torch.autograd.graph.increment_version(targets)
+        if not has_norms and _try_in_place(q, k, angles, rotation):
             return q, k
-    check_call(q, k, angles, rotation, norms)
-    if eager and norms is None and not needs_grad(angles.tensors()):
-        for x in targets:  # autograd lets one function change only one view
-            _RotateInPlace.apply(x, angles, rotation)
-        return q, k
-    # The gradients to a norm or to the angles need the input, which is about to be overwritten.
-    copies = q.clone(), None if k is None else k.clone()
-    new_q, new_k = rotate(*copies, angles, rotation.geometry, rotation.seq_dim, norms=norms)
-    return q.copy_(new_q), None if k is None else k.copy_(new_k)
+        return _rotate_and_copy_back(q, k, angles, rotation, q_norm, k_norm)
+    norm = _fused_norm(q, k, q_norm, k_norm) if has_norms else None
+    if has_norms and norm is None:
+        check_call(q, k, angles, rotation, None)
+        for name, module in (("q_norm", q_norm), ("k_norm", k_norm)):
+            check_norm(name, module, geometry.head_dim)
+        q, k = normalized(q, q_norm), None if k is None else normalized(k, k_norm)
+    return _route(q, k, angles, rotation, norm, k_out)
 
 
-class _RotateInPlace(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, angles: Angles, rotation: Rotation) -> Tensor:
-        run(x, None, x, None, angles, rotation, None)
-        ctx.mark_dirty(x)
-        remember(ctx, angles, rotation)
+def _route(
+    q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, norm: QKNorm | None, k_out: Tensor | None
+) -> QK:
+    tensors = tensors_of(q, k, angles, norm)
+    if is_eager() and are_plain(tensors) and (k is None or k.dtype is q.dtype):
+        if needs_grad(tensors):
+            return autograd.rotate(q, k, angles, rotation, norm)
+        return plan.run(q, k, angles, rotation, norm, None, k_out)[:2]
+
+    check_call(q, k, angles, rotation, norm)
+    if k is not None and (k.dtype is not q.dtype or is_distributed(q)):  # one launch takes one kind of tensor
+        if is_distributed(q) != is_distributed(k):
+            raise TypeError("only one of q and k is a DTensor; distribute both")
+        q_norm, k_norm = (None, None) if norm is None else (norm, norm.for_keys())
+        return _route(q, None, angles, rotation, q_norm, None)[0], _route(
+            k, None, angles, rotation, k_norm, None
+        )[0]
+    if is_distributed(q):
+        local, angles, norm = sharded.to_local(q, angles, rotation, norm)
+        return sharded.from_local(_route(local, None, angles, rotation, norm, None)[0], q), None
+    if may_call_operators() and not any(is_wrapper(x) for x in tensors):
+        small = is_known(batch_and_seq(q, rotation.seq_dim)[1] == 1) or is_known(
+            q.numel() <= _MAX_FUSED_ELEMENTS
+        )
+        if (rotation.backend or ("torch" if small else preferred(q))) != "torch":
+            return operator.run(q, k, angles, rotation, norm)[:2]
+    if rotation.backend not in (None, "torch"):
+        if is_eager():
+            choose(q, rotation.backend)  # it may have a plainer reason
+        raise RuntimeError(
+            f"backend {rotation.backend!r} cannot serve this call: a kernel needs ordinary tensors, "
+            "outside vmap, jvp, export and dispatch modes. Leave use_backend out"
+        )
+    return reference.rotate_qk(q, k, angles, rotation, norm)
+
+
+def normalized(x: Tensor, norm: nn.Module | None) -> Tensor:
+    """`norm(x)`. Under autocast its weight is wider than `x`; the result keeps the dtype of `x`."""
+    if norm is None:
         return x
+    weight = getattr(norm, "weight", None)
+    out: Tensor = norm(x.to(weight.dtype) if isinstance(weight, Tensor) and weight.is_floating_point() else x)
+    return out.to(x.dtype)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        angles, inverse, _ = recall(ctx)
-        return route(grad, None, angles, inverse, None)[0], None, None
+
+def _fused_norm(
+    q: Tensor, k: Tensor | None, q_norm: nn.Module | None, k_norm: nn.Module | None
+) -> QKNorm | None:
+    """The kernel stands in for the norms only while calling them would do nothing else."""
+    if (
+        type(q_norm) is not nn.RMSNorm
+        or type(k_norm) is not nn.RMSNorm
+        or has_hooks(q_norm)
+        or has_hooks(k_norm)
+    ):
+        return None
+    q_weight, k_weight = q_norm.weight, k_norm.weight
+    if q_weight is None or k_weight is None or q_weight.dtype is not k_weight.dtype:
+        return None
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor)):
+        return None
+    return QKNorm(q_weight, k_weight, _eps(q_norm, q), _eps(k_norm, k))
+
+
+def _eps(norm: nn.RMSNorm, x: Tensor) -> float:
+    return torch.finfo(compute_dtype(x.dtype)).eps if norm.eps is None else norm.eps
+
+
+def _try_in_place(q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation) -> bool:
+    """False, with nothing changed, where a kernel cannot overwrite the input."""
+    targets = (q,) if k is None else (q, k)
+    if not (is_eager() and are_plain(targets + angles.tensors())) or needs_grad(angles.tensors()):
+        return False
+    if not check_writable(targets) or (k is not None and k.dtype is not q.dtype):
+        return False
+    if needs_grad(targets):
+        check_call(q, k, angles, rotation, None)
+        for x in targets:  # autograd lets one function change only one view
+            autograd.rotate(x, None, angles, rotation, None, inplace=True)
+    else:
+        plan.run(q, k, angles, rotation, None, q, k)
+        torch.autograd.graph.increment_version(targets)
+    return True
+
+
+def _rotate_and_copy_back(
+    q: Tensor,
+    k: Tensor | None,
+    angles: Angles,
+    rotation: Rotation,
+    q_norm: nn.Module | None,
+    k_norm: nn.Module | None,
+) -> QK:
+    check_call(q, k, angles, rotation, None)
+    targets = (q,) if k is None else (q, k)
+    if is_eager() and are_plain(targets):
+        check_writable(targets)
+    # The gradients to a norm or to the angles need the input, which is about to be overwritten.
+    sources = (q.clone(), None if k is None else k.clone()) if torch.is_grad_enabled() else (q, k)
+    new_q, new_k = rotate(*sources, angles, rotation.geometry, rotation.seq_dim, False, q_norm, k_norm)
+    return q.copy_(new_q), None if k is None else k.copy_(new_k)

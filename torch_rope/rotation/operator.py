@@ -1,45 +1,55 @@
-"""The kernels as one registered operator, which is how a compiled graph calls them."""
+"""The kernels as one custom operator, which is how a compiled graph calls them."""
 
-import json
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_rope._core.angles import Angles, CosSin, InvFreq, PositionAngles, compute_dtype
-from torch_rope.rotation.call import Fused, Geometry, Norm, Rotation
-from torch_rope.rotation.replay import run_into_new
+from torch_rope._core.angles import Angles, CosSin, PositionAngles
+from torch_rope._core.compat import custom_op
+from torch_rope._core.geometry import Geometry
+from torch_rope._core.inv_freq import InvFreq
+from torch_rope._core.precision import compute_dtype
+from torch_rope.rotation import autograd, plan
+from torch_rope.rotation.call import Outputs, QKNorm, Rotation
+from torch_rope.version import __version__
 
-library = torch.library.Library("torch_rope", "DEF")
-# Each argument costs time on every call, so the tensors are one list and the settings one string.
-library.define(
-    "rotate(Tensor?[] tensors, SymInt offset, str settings) -> Tensor[]",
-    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
+# The first six can have a gradient. The version keeps an upgrade from finding stale graphs on disk.
+_SCHEMA = (
+    "(Tensor q, Tensor? k, Tensor? q_weight, Tensor? k_weight, Tensor? cos, Tensor? sin, "
+    "Tensor? q_input, Tensor? k_input, float q_eps, float k_eps, "
+    "Tensor? positions, SymInt offset, str? inv_freq, Tensor? frequencies, "
+    "int head_dim, int rotary_dim, int start, bool interleaved, int seq_dim, str? backend, bool inverse, "
+    "str version) -> Tensor[]"
 )
 
 
-def run_traced(
-    q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, fused: Fused | None
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Rotated q and k, and the norm weights' gradients of a fused backward pass."""
-    tensors, offset, inv_freq = [q, k], 0, None
+def run(q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, norm: QKNorm | None) -> Outputs:
+    """Like `plan.run`, on traced tensors."""
+    q_weight, k_weight, q_eps, k_eps, q_input, k_input = (
+        (None, None, 0.0, 0.0, None, None) if norm is None else norm
+    )
+    cos = sin = None
+    by_position: tuple[Any, ...] = (None, 0, None, None)
     if isinstance(angles, CosSin):
-        tensors += angles
+        cos, sin = angles
     else:
-        tensors += angles.positions, None if q.is_cpu else angles.inv_freq.frequencies(q.device)
-        offset, inv_freq = angles.offset, angles.inv_freq.text
-    if fused is not None:
-        tensors += fused.q.weight, fused.k.weight, *(fused.inputs or ())
-    settings = json.dumps([rotation[:4], inv_freq, fused and (fused.q.eps, fused.k.eps)])
-    results = torch.ops.torch_rope.rotate.default(tensors, offset, settings)
-    return results[0], None if k is None else results[1], results[-1] if fused and fused.inputs else None
+        on_device = None if q.is_cpu else angles.inv_freq.frequencies(q.device)
+        by_position = angles.positions, angles.offset, angles.inv_freq.text, on_device
+    geometry, seq_dim, backend, inverse = rotation
+    results = torch.ops.torch_rope.rotate.default(
+        *(q, k, q_weight, k_weight, cos, sin, q_input, k_input, q_eps, k_eps),
+        *(*by_position, *geometry, seq_dim, backend, inverse, __version__),
+    )
+    return results[0], None if k is None else results[1], None if q_input is None else results[-1]
 
 
-@lru_cache(maxsize=256)
-def _parse(settings: str) -> tuple[Rotation, InvFreq | None, Any]:
-    (geometry, *rest), inv_freq, eps = json.loads(settings)
-    return Rotation(Geometry(*geometry), *rest), inv_freq and InvFreq.from_text(inv_freq), eps
+def _unpack(arguments: tuple[Any, ...]) -> tuple[Tensor, Tensor | None, Angles, Rotation, QKNorm | None]:
+    q, k, q_weight, k_weight, cos, sin, q_input, k_input, q_eps, k_eps = arguments[:10]
+    positions, offset, text, _, *geometry, seq_dim, backend, inverse, _ = arguments[10:]
+    angles = CosSin(cos, sin) if text is None else PositionAngles(InvFreq.from_text(text), positions, offset)
+    norm = None if q_weight is None else QKNorm(q_weight, k_weight, q_eps, k_eps, q_input, k_input)
+    return q, k, angles, Rotation(Geometry(*geometry), seq_dim, backend, inverse), norm
 
 
 class _GraphInvFreq(InvFreq):
@@ -55,27 +65,30 @@ class _GraphInvFreq(InvFreq):
     frequencies = resident
 
 
-def _rotate(tensors: list[Any], offset: int, settings: str) -> list[Tensor]:
-    q, k, first, second, *norms = tensors
-    rotation, inv_freq, eps = _parse(settings)
-    angles: Angles
-    if inv_freq is None:
-        angles = CosSin(first, second)
-    else:
-        angles = PositionAngles(
-            inv_freq if second is None else _GraphInvFreq(second, inv_freq.factor), first, offset
-        )
-    fused = None
-    if norms:
-        fused = Fused(Norm(norms[0], eps[0]), Norm(norms[1], eps[1]), tuple(norms[2:]) or None)
-    return [x for x in run_into_new(q, k, angles, rotation, fused) if x is not None]
+@custom_op("rotate", _SCHEMA)
+def _rotate(*arguments: Any) -> list[Tensor]:
+    q, k, angles, rotation, norm = _unpack(arguments)
+    if isinstance(angles, PositionAngles) and (frequencies := arguments[13]) is not None:
+        angles = angles._replace(inv_freq=_GraphInvFreq(frequencies, angles.inv_freq.factor))
+    return [x for x in plan.run(q, k, angles, rotation, norm) if x is not None]
 
 
-def _fake_rotate(tensors: list[Any], offset: int, settings: str) -> list[Tensor]:
-    q, k, _, _, *norms = tensors
-    weight_grads = [q.new_empty(2, q.shape[-1], dtype=compute_dtype(q.dtype))] if norms[2:] else []
-    return [torch.empty_like(x) for x in (q, k) if x is not None] + weight_grads
+@_rotate.register_fake
+def _(*arguments: Any) -> list[Tensor]:
+    q, k, _, _, norm = _unpack(arguments)
+    outputs = [torch.empty_like(x) for x in (q, k) if x is not None]
+    if norm is not None and norm.q_input is not None:
+        outputs.append(q.new_empty(2, q.shape[-1], dtype=compute_dtype(q.dtype)))
+    return outputs
 
 
-library.impl("rotate", _rotate, "CompositeExplicitAutograd")
-library.impl("rotate", _fake_rotate, "Meta")
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.without_gradient = len(inputs) - 6
+    autograd.save_for_backward(ctx, *_unpack(inputs))
+
+
+def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
+    return *autograd.gradients(ctx, tuple(grads), run), *[None] * ctx.without_gradient
+
+
+_rotate.register_autograd(_backward, setup_context=_save)

@@ -5,21 +5,25 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from torch_rope._core.compat import autograd_allows_writing, needs_grad
+
 _Layout = tuple[tuple[int, ...], tuple[int, ...], int]  # shape, strides, bytes per element
 _FIX = "pass a clone, or leave inplace=True out"
 
 
-def check_writable(targets: tuple[Tensor, ...]) -> None:
+def check_writable(targets: tuple[Tensor, ...]) -> bool:
+    """False where it cannot be known whether autograd allows it, so that torch has to do the writing."""
+    allowed = [autograd_allows_writing(x) for x in targets if needs_grad((x,))]
     for x in targets:
         if x.is_inference() and not torch.is_inference_mode_enabled():
             raise RuntimeError(
                 f"inplace=True cannot change an inference tensor outside inference_mode; {_FIX}"
             )
-        if x.requires_grad and torch.is_grad_enabled() and not _autograd_allows_writing(x):
-            raise RuntimeError(
-                "inplace=True: autograd does not allow changing a leaf that requires grad, a view of one, "
-                f"or an output of split, chunk or unbind (slices are fine); {_FIX}"
-            )
+    if False in allowed:
+        raise RuntimeError(
+            "inplace=True: autograd does not allow changing a leaf that requires grad, a view of one, "
+            f"or an output of split, chunk or unbind (slices are fine); {_FIX}"
+        )
     layouts = tuple([(x.shape, x.stride(), x.itemsize) for x in targets])
     if any(map(_overlaps_itself, layouts)):
         raise ValueError(
@@ -28,13 +32,7 @@ def check_writable(targets: tuple[Tensor, ...]) -> None:
         )
     if len(targets) == 2 and _overlap(layouts[0], layouts[1], targets[1].data_ptr() - targets[0].data_ptr()):
         raise ValueError(f"inplace=True: q and k share memory, which would be rotated twice; {_FIX}")
-
-
-def _autograd_allows_writing(x: Tensor) -> bool:
-    if x._base is None:
-        return not x.is_leaf
-    autograd = torch._C._autograd
-    return not x._base.is_leaf and autograd._get_creation_meta(x) == autograd.CreationMeta.DEFAULT
+    return None not in allowed
 
 
 @lru_cache(maxsize=1024)

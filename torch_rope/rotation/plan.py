@@ -1,4 +1,4 @@
-"""Runs a backend on real tensors. Checks and planning happen once for each set of shapes and strides."""
+"""Runs a backend on plain tensors. A call is checked and planned once for each set of shapes and strides."""
 
 from collections.abc import Hashable
 from functools import partial
@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from torch_rope._core.angles import Angles
+from torch_rope._core.compat import is_capturing
 from torch_rope.rotation import backends
-from torch_rope.rotation.call import Example, Fused, Launch, Norm, Rotation, check_call, heads_first
+from torch_rope.rotation.call import Call, Launch, Outputs, QKNorm, Rotation, check_call, heads_first
 
 _MAX_PLANS = 4096
 _plans: dict[Hashable, Launch] = {}
@@ -17,56 +18,33 @@ _plans: dict[Hashable, Launch] = {}
 def run(
     q: Tensor,
     k: Tensor | None,
-    q_out: Tensor,
-    k_out: Tensor | None,
     angles: Angles,
     rotation: Rotation,
-    fused: Fused | None,
-) -> Tensor | None:
-    """Rotate q, and k if given, into their outputs, without autograd. An output may be its own input."""
-    launch = launch_for(q, k, q_out, k_out, angles, rotation, fused)
-    if k is None or k_out is None:
-        k, k_out = q, q_out
-    return launch(q, k, q_out, k_out, angles, fused)
-
-
-def launch_for(
-    q: Tensor,
-    k: Tensor | None,
-    q_out: Tensor,
-    k_out: Tensor | None,
-    angles: Angles,
-    rotation: Rotation,
-    fused: Fused | None,
-) -> Launch:
-    """Where k is None, the launch takes q and its output twice, and rotates them once."""
-    alone = k is None
-    if k is None or k_out is None:
-        k, k_out = q, q_out
-    key = (
-        (q.shape, q.stride(), q.dtype, q.device, q_out.stride()),
-        alone or (k.shape, k.stride(), k.dtype, k.device, k_out.stride()),
-        angles.signature(),
-        rotation,
-        fused and _signature(fused),
-    )
-    launch = _plans.get(key)
+    norm: QKNorm | None,
+    q_out: Tensor | None = None,
+    k_out: Tensor | None = None,
+) -> Outputs:
+    """Rotate q, and k if given, without autograd. An output is new unless it is given, and may be its input."""
+    if q_out is None:
+        q_out = torch.empty_like(q)
+    if k is None:
+        keys, k_out, k_layout = q, q_out, None  # a launch then takes q twice, and rotates it once
+    else:
+        if k_out is None or (k_out.shape, k_out.dtype, k_out.device) != (k.shape, k.dtype, k.device):
+            k_out = torch.empty_like(k)
+        keys, k_layout = k, (k.shape, k.stride(), k.device, k_out.stride())
+    q_layout = q.shape, q.stride(), q.device, q_out.stride()
+    signature = q_layout, k_layout, q.dtype, angles.signature(), rotation, norm and norm.signature()
+    launch = _plans.get(signature)
     if launch is None:
-        check_call(q, None if alone else k, angles, rotation, fused and (fused.q, fused.k))
-        launch = _plan((q, k), (q_out, k_out), angles, rotation, fused, alone)
+        check_call(q, k, angles, rotation, norm)
+        launch = _plan((q, keys), (q_out, k_out), angles, rotation, norm, alone=k is None)
         if len(_plans) >= _MAX_PLANS:
             _plans.clear()
-        _plans[key] = launch
-    return launch
-
-
-def _signature(fused: Fused) -> Hashable:
-    (q, q_eps), (k, k_eps), inputs = fused
-    return (
-        (q.shape, q.stride(), q.dtype, q.device, q_eps),
-        (k.shape, k.stride(), k.dtype, k.device, k_eps),
-        inputs and (inputs[0].stride(), inputs[1].stride()),
-    )
+        if not is_capturing(q.device):  # there, torch stands in for a kernel that cannot be checked yet
+            _plans[signature] = launch
+    weight_grads = launch(q, keys, q_out, k_out, angles, norm)
+    return q_out, None if k is None else k_out, weight_grads
 
 
 def _plan(
@@ -74,26 +52,26 @@ def _plan(
     targets: tuple[Tensor, Tensor],
     angles: Angles,
     rotation: Rotation,
-    fused: Fused | None,
+    norm: QKNorm | None,
     alone: bool,
 ) -> Launch:
-    backend = backends.choose(sources[0], rotation.backend)
-    norm_inputs = (fused and fused.inputs) or sources
-    if sources[0].numel() == sources[1].numel() == 0:
+    q = sources[0]
+    backend = backends.choose(q, rotation.backend)
+    norm_inputs = sources if norm is None or norm.q_input is None else (norm.q_input, norm.k_input)
+    if q.numel() == sources[1].numel() == 0:
         backend = "torch"
     if backend != "torch":
-        weights = (fused.q.weight, fused.k.weight) if fused else ()
-        gapped = any(x.stride(-1) != 1 for x in (*sources, *targets, *norm_inputs, *weights))
-        if gapped or angles.prepare(sources[0]) is not angles:
+        gapped = any(x.stride(-1) != 1 for x in (*sources, *targets, *norm_inputs, *(norm or ())[:2]))
+        if gapped or angles.prepare(q) is not angles:
             return partial(_run_on_copies, rotation=rotation, alone=alone)
 
     def views(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         q, k = heads_first(q, rotation.seq_dim), heads_first(k, rotation.seq_dim)
         return q, k[:, :0] if alone else k
 
-    example = Example(rotation, views(*sources), views(*targets), views(*norm_inputs), angles, fused)
-    launch: Launch = backends.load(backend).prepare(example)
-    return launch
+    return backends.prepare(
+        backend, Call(rotation, views(*sources), views(*targets), views(*norm_inputs), angles, norm)
+    )
 
 
 def _run_on_copies(
@@ -102,22 +80,22 @@ def _run_on_copies(
     q_out: Tensor,
     k_out: Tensor,
     angles: Angles,
-    fused: Fused | None,
+    norm: QKNorm | None,
     *,
     rotation: Rotation,
     alone: bool,
 ) -> Tensor | None:
     """Kernels need neighbouring channels side by side, and angles in their own dtypes."""
+    if norm is not None:
+        norm = QKNorm(*[_gapless(field) if isinstance(field, Tensor) else field for field in norm])  # type: ignore[arg-type]
     outputs = [q_out] if alone else [q_out, k_out]
     targets = [out if out.stride(-1) == 1 else out.new_empty(out.shape) for out in outputs]
     sources = [
         x if x.stride(-1) == 1 else target.copy_(x) for x, target in zip((q, k), targets, strict=False)
     ]
-    if fused is not None:
-        q_norm, k_norm = (Norm(_gapless(norm.weight), norm.eps) for norm in (fused.q, fused.k))
-        fused = Fused(q_norm, k_norm, fused.inputs and (_gapless(fused.inputs[0]), _gapless(fused.inputs[1])))
-    second = None if alone else sources[1]
-    weight_grads = run(sources[0], second, targets[0], targets[-1], angles.prepare(q), rotation, fused)
+    weight_grads = run(
+        sources[0], None if alone else sources[1], angles.prepare(q), rotation, norm, *targets
+    )[2]
     for out, target in zip(outputs, targets, strict=True):
         if out is not target:
             out.copy_(target)

@@ -1,13 +1,14 @@
 """The definition of the rotation, in plain torch. Every kernel is tested against it.
 
-Tensors are (batch, heads, seq, head_dim), and rows broadcast to (batch, heads, seq, pairs).
+Tensors are (batch, heads, seq, head_dim), and cos and sin broadcast to (batch, heads, seq, pairs).
 """
 
 import torch
 from torch import Tensor
 
-from torch_rope._core.angles import CosSin
-from torch_rope.rotation.call import Geometry, Norm
+from torch_rope._core.angles import Angles, CosSin
+from torch_rope._core.geometry import Geometry
+from torch_rope.rotation.call import QK, QKNorm, Rotation, heads_first, restore_layout
 
 
 def turn(
@@ -33,40 +34,55 @@ def pairs_of(x: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
     return first, second
 
 
-def rotate(x: Tensor, rows: CosSin, geometry: Geometry, norm: Norm | None = None) -> Tensor:
-    """Normalise `x` if asked, rotate it in the dtype of the rows, and round once."""
-    wide = normalize(x.to(rows.cos.dtype), norm)
-    turned = turn(*pairs_of(wide, geometry), *for_heads(rows, x.shape[1]))
+def rotate(x: Tensor, cos_sin: CosSin, geometry: Geometry) -> Tensor:
+    """`x` has the dtype of cos and sin."""
+    turned = turn(*pairs_of(x, geometry), *for_heads(cos_sin, x.shape[1]))
     pieces = (
         [torch.stack(turned, -1).reshape(*x.shape[:-1], geometry.rotary_dim)]
         if geometry.interleaved
         else list(turned)
     )
     if geometry.rotary_dim != geometry.head_dim:
-        pieces = [wide[..., : geometry.start], *pieces, wide[..., geometry.start + geometry.rotary_dim :]]
-    return (torch.cat(pieces, -1) if len(pieces) > 1 else pieces[0]).to(x.dtype)
+        pieces = [x[..., : geometry.start], *pieces, x[..., geometry.start + geometry.rotary_dim :]]
+    return torch.cat(pieces, -1) if len(pieces) > 1 else pieces[0]
 
 
-def normalize(x: Tensor, norm: Norm | None) -> Tensor:
-    return x if norm is None else x * _inverse_rms(x, norm) * norm.weight.to(x.dtype)
+def rotate_qk(q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, norm: QKNorm | None) -> QK:
+    """A whole call, in any layout: normalise if asked, rotate in at least float32, and round once."""
+    geometry, seq_dim, _, inverse = rotation
+    cos, sin = angles.cos_sin(q, q.shape[seq_dim])
+    cos_sin = CosSin(cos, -sin if inverse else sin)
+
+    def one(x: Tensor, norm: QKNorm | None) -> Tensor:
+        heads = heads_first(x, seq_dim).to(cos.dtype)
+        if norm is not None:
+            heads = normalize(heads, norm.q_weight, norm.q_eps)
+        return restore_layout(rotate(heads, cos_sin, geometry).to(x.dtype), x.ndim, seq_dim)
+
+    return one(q, norm), None if k is None else one(k, None if norm is None else norm.for_keys())
 
 
-def for_heads(rows: CosSin, heads: int) -> CosSin:
-    """Repeat per-head rows for each head of their group."""
-    given = rows.cos.shape[1] if rows.cos.ndim == 4 else 1
-    if given in (1, heads):
-        return rows
-    return CosSin(*(row.repeat_interleave(heads // given, 1) for row in rows))
+def for_heads(cos_sin: CosSin, heads: int) -> CosSin:
+    """Repeat per-head angles for each head of their group."""
+    cos, sin = cos_sin
+    given = cos.shape[1] if cos.ndim == 4 else 1
+    if given == 1 or given == heads:
+        return cos_sin
+    return CosSin(cos.repeat_interleave(heads // given, 1), sin.repeat_interleave(heads // given, 1))
 
 
-def norm_gradients(grad: Tensor, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+def normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return x * _inverse_rms(x, eps) * weight.to(x.dtype)
+
+
+def norm_gradients(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """Gradients of `normalize` to `x` and to the weight, in the dtype of `grad`."""
     x = x.to(grad.dtype)
-    inverse_rms = _inverse_rms(x, norm)
-    unit, weighted = x * inverse_rms, grad * norm.weight.to(grad.dtype)
+    inverse_rms = _inverse_rms(x, eps)
+    unit, weighted = x * inverse_rms, grad * weight.to(grad.dtype)
     grad_x = (weighted - unit * (weighted * unit).mean(-1, keepdim=True)) * inverse_rms
     return grad_x, (grad * unit).sum_to_size(x.shape[-1])
 
 
-def _inverse_rms(x: Tensor, norm: Norm) -> Tensor:
-    return torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps)
+def _inverse_rms(x: Tensor, eps: float) -> Tensor:
+    return torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)

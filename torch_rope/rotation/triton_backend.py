@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torch_rope._core.angles import Angles, CosSin, compute_dtype, with_heads
-from torch_rope.rotation.call import Example, Fused, Launch, angle_strides, broadcast_strides
+from torch_rope._core.angles import Angles, CosSin, with_heads
+from torch_rope._core.precision import compute_dtype
+from torch_rope.rotation.call import Call, Launch, QKNorm, angle_strides, broadcast_strides
 from torch_rope.rotation.triton_kernel import rotate_kernel
 
 _INTERPRETED = not isinstance(rotate_kernel, triton.JITFunction)
@@ -18,9 +19,9 @@ _PAIRS_PER_TILE = 1024  # 16 bytes of a half type for each thread of four warps
 _MAX_HEAD_BLOCKS = 16  # the walk over heads is unrolled
 
 
-def obstacle(x: Tensor) -> str | None:
+def unsupported(x: Tensor) -> str | None:
     if x.shape[-1] > _MAX_HEAD_DIM:
-        return f"heads are {x.shape[-1]} wide, and its limit is {_MAX_HEAD_DIM}"
+        return f"heads are {x.shape[-1]} dtype, and its limit is {_MAX_HEAD_DIM}"
     if not x.is_cuda:
         if x.is_cpu and _INTERPRETED:
             return None
@@ -31,11 +32,11 @@ def obstacle(x: Tensor) -> str | None:
     return None
 
 
-def prepare(example: Example) -> Launch:
-    sample = example.sources[0]
+def prepare(call: Call) -> Launch:
+    sample = call.sources[0]
     batch, _, seq, head_dim = sample.shape
-    device, wide = sample.device, compute_dtype(sample.dtype)
-    numbers, constants = _arguments(example)
+    device, dtype = sample.device, compute_dtype(sample.dtype)
+    numbers, constants = _arguments(call)
     programs = triton.cdiv(batch * seq, constants["BLOCK_TOKENS"])
     start, fixed = rotate_kernel[(programs,)], (*numbers, *constants.values())
     # A side with no heads writes no gradient.
@@ -43,14 +44,14 @@ def prepare(example: Example) -> Launch:
     index = device.index if sample.is_cuda else -1
 
     def launch(
-        q: Tensor, k: Tensor, q_out: Tensor, k_out: Tensor, angles: Angles, fused: Fused | None
+        q: Tensor, k: Tensor, q_out: Tensor, k_out: Tensor, angles: Angles, norm: QKNorm | None
     ) -> Tensor | None:
         norms: tuple[Tensor | None, ...] = (None,) * 5
         weight_grads = None
-        if fused is not None:
-            if fused.inputs is not None:
-                weight_grads = new_grads(programs, 2, head_dim, dtype=wide, device=device)
-            norms = (*(fused.inputs or (None, None)), fused.q.weight, fused.k.weight, weight_grads)
+        if norm is not None:
+            if norm.q_input is not None:
+                weight_grads = new_grads(programs, 2, head_dim, dtype=dtype, device=device)
+            norms = (norm.q_input, norm.k_input, norm.q_weight, norm.k_weight, weight_grads)
         turns: tuple[Any, ...]
         if isinstance(angles, CosSin):
             turns = (*angles, None, None, 0)
@@ -63,17 +64,17 @@ def prepare(example: Example) -> Launch:
     return launch
 
 
-def _arguments(example: Example) -> tuple[list[int], dict[str, Any]]:
+def _arguments(call: Call) -> tuple[list[int], dict[str, Any]]:
     """The kernel's run-time numbers and its constants, in its order. No constant depends on batch or length."""
-    angles, fused = example.angles, example.fused
-    head_dim, rotary_dim, start, interleaved, _ = example.rotation.geometry
-    batch, _, seq, _ = example.sources[0].shape
-    tensors = (*example.sources, *example.targets, *example.norm_inputs)
+    angles, norm = call.angles, call.norm
+    head_dim, rotary_dim, start, interleaved = call.rotation.geometry
+    batch, _, seq, _ = call.sources[0].shape
+    tensors = (*call.sources, *call.targets, *call.norm_inputs)
     strides, align = _factored([stride for x in tensors for stride in broadcast_strides(x)[:3]], head_dim)
     given = isinstance(angles, CosSin)
     row_strides, row_align = _factored(angle_strides(angles), rotary_dim // 2 if given else 1)
 
-    heads = [x.shape[1] for x in example.sources]
+    heads = [x.shape[1] for x in call.sources]
     block_pairs = triton.next_power_of_2(rotary_dim // 2)
     block_rest = triton.next_power_of_2(head_dim) if head_dim > rotary_dim else 1
     tile_rows = max(_PAIRS_PER_TILE // max(block_pairs, block_rest // 2), 1)
@@ -86,12 +87,12 @@ def _arguments(example: Example) -> tuple[list[int], dict[str, Any]]:
         "ROW_ALIGN": row_align,
         "Q_HEADS": heads[0],
         "K_HEADS": heads[1],
-        "Q_EPS": 0.0 if fused is None else float(fused.q.eps),
-        "K_EPS": 0.0 if fused is None else float(fused.k.eps),
+        "Q_EPS": 0.0 if norm is None else float(norm.q_eps),
+        "K_EPS": 0.0 if norm is None else float(norm.k_eps),
         "AXES": 1 if isinstance(angles, CosSin) else angles.inv_freq.shape[0],
         "FACTOR": 1.0 if isinstance(angles, CosSin) else float(angles.inv_freq.factor),
         "ROW_HEADS": with_heads(angles.cos).shape[1] if isinstance(angles, CosSin) else 1,
-        "INVERSE": example.rotation.inverse,
+        "INVERSE": call.rotation.inverse,
         "HEAD_DIM": head_dim,
         "PAIRS": rotary_dim // 2,
         "START": start,
@@ -100,7 +101,7 @@ def _arguments(example: Example) -> tuple[list[int], dict[str, Any]]:
         "BLOCK_HEADS": block_heads,
         "BLOCK_PAIRS": block_pairs,
         "BLOCK_REST": block_rest,
-        "WIDE": tl.float64 if example.sources[0].dtype is torch.float64 else tl.float32,
+        "WIDE": tl.float64 if call.sources[0].dtype is torch.float64 else tl.float32,
     }
 
 

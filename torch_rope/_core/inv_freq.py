@@ -1,0 +1,154 @@
+"""Frequencies, and the exact cos and sin that they give."""
+
+import math
+from array import array
+from collections.abc import Hashable
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_rope._core import tables
+from torch_rope._core.compat import is_eager, is_exporting, is_readable, untraced
+from torch_rope._core.precision import CPU, float64_device
+
+_VALUES_WORTH_A_SEARCH = 4096
+
+
+def geometric_frequencies(theta: float, pairs: int, span: float) -> Tensor:
+    """theta ** (-i / span) for pair i, in float64."""
+    return torch.tensor([theta ** (-i / span) for i in range(pairs)], dtype=torch.float64, device=CPU)
+
+
+def exact_cos_sin(
+    positions: Tensor, frequencies: Tensor, factor: float, dtype: torch.dtype, by_axis: bool
+) -> tuple[Tensor, Tensor]:
+    """cos and sin of position times float64 frequency, rounded once to `dtype`.
+
+    They broadcast against each other. With `by_axis`, their first dimension is the axes, which are summed.
+    """
+    if frequencies.device != positions.device:
+        if not by_axis:
+            rank = 1 + max(positions.ndim, frequencies.ndim)
+            positions, frequencies = (x[(None,) * (rank - x.ndim)] for x in (positions, frequencies))
+        return _cos_sin_in_fixed_point(positions, frequencies, factor, dtype)
+    angles = (positions * frequencies).sum(0) if by_axis else positions * frequencies
+    eager = is_eager()
+    # ONNX Runtime has long had a float64 sine, and only lately a cosine.
+    cos = 1 - 2 * (angles / 2).sin().square() if not eager and is_exporting() else angles.cos()
+    sin = angles.sin()
+    if factor != 1:
+        cos, sin = cos * factor, sin * factor
+    if eager:
+        return cos.to(dtype), sin.to(dtype)
+    # A stack is written to memory; otherwise the compiler repeats the trigonometry for every head.
+    both = torch.stack((cos.to(dtype), sin.to(dtype)))
+    return both[0], both[1]
+
+
+def _cos_sin_in_fixed_point(
+    positions: Tensor, frequencies: Tensor, factor: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """For a device without float64: 2**64 is one turn, so int64 overflow drops the whole turns exactly."""
+    turns = frequencies / math.tau
+    steps = ((turns.detach() - turns.detach().round()) * 2.0**63).long().to(positions.device) * 2
+    whole = positions.round() if positions.is_floating_point() else positions
+    phase = (whole.long().detach() * steps).sum(0)
+    # 12 bits times a 3-bit constant is exact in float32. The remainder is small, and so is its rounding error.
+    coarse, fine = (phase >> 52).float(), (phase & (2**52 - 1)).float() * (math.tau / 2**64)
+    rates = frequencies.float().to(positions.device)
+    fine = fine + coarse * ((math.tau - 6) / 2**12) + ((positions - whole.detach()) * rates).sum(0)
+    fine = fine + (whole.detach() * (rates - rates.detach())).sum(0)  # zero, but carries the gradient
+    coarse = coarse * (6 / 2**12)
+    cos = coarse.cos() * fine.cos() - coarse.sin() * fine.sin()
+    sin = coarse.sin() * fine.cos() + coarse.cos() * fine.sin()
+    return (cos * factor).to(dtype), (sin * factor).to(dtype)
+
+
+class InvFreq:
+    """Fixed frequencies, (axes, pairs), and the attention factor, held as plain numbers that no cast can touch."""
+
+    def __init__(self, frequencies: Tensor, factor: float = 1.0, *, tabled: bool = True) -> None:
+        self.shape = tuple(frequencies.shape)
+        self.factor, self.row_width = factor, 2 * self.shape[-1]
+        self._values = array("d", frequencies.flatten().tolist())
+        self.cpu_address = self._values.buffer_info()[0]
+        # Text is one constant to torch.compile, where each float would be an input with its own guard.
+        self.text = ";".join(
+            (" ".join(map(str, self.shape)), float(factor).hex(), " ".join(map(float.hex, self._values)))
+        )
+        self.key: Hashable = self.text if tabled else None
+        self._on_device: dict[torch.device, Tensor] = {}
+
+    @staticmethod
+    @lru_cache(maxsize=256)
+    def from_text(text: str) -> "InvFreq":
+        shape, factor, _ = text.split(";")
+        with untraced():
+            return InvFreq(
+                _values_in(text, CPU).view([int(size) for size in shape.split()]), float.fromhex(factor)
+            )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _on_device={}, cpu_address=state["_values"].buffer_info()[0])
+
+    def frequencies(self, device: torch.device) -> Tensor:
+        return self.resident(device) if is_eager() else self._new_tensor(device)
+
+    def resident(self, device: torch.device) -> Tensor:
+        """The copy that stays on `device`. Call this in eager mode only."""
+        found = self._on_device.get(device)
+        if found is None:
+            with torch.inference_mode(False):
+                found = self._on_device.setdefault(device, self._new_tensor(device))
+        return found
+
+    def _new_tensor(self, device: torch.device) -> Tensor:
+        return _values_in(self.text, float64_device(device)).view(self.shape)
+
+    def cos_sin(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """cos and sin for positions of shape (axes or 1, ...)."""
+        frequencies = self.frequencies(positions.device)[(slice(None), *[None] * (positions.ndim - 1))]
+        return exact_cos_sin(positions.unsqueeze(-1), frequencies, self.factor, dtype, True)
+
+    def cos_sin_at(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """cos and sin for positions that are the same on every axis."""
+        if self.shape[0] > 1 or positions.ndim == 0:
+            return self.cos_sin(positions[None], dtype)
+        return exact_cos_sin(
+            positions.unsqueeze(-1), self.frequencies(positions.device), self.factor, dtype, False
+        )
+
+    def look_up(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The same, from the table where that is faster."""
+        table = self.table_for(positions, dtype)
+        if table is None:
+            return self.cos_sin_at(positions, dtype)
+        cos, sin = table.chunk(2, -1)
+        return torch.embedding(cos, positions), torch.embedding(sin, positions)
+
+    def table_rows(self, positions: Tensor, dtype: torch.dtype) -> Tensor:
+        """What the table holds for these positions: cosines, then sines."""
+        return torch.cat(self.cos_sin_at(positions, dtype), -1)
+
+    def table(self, start: int, count: int, device: torch.device, dtype: torch.dtype) -> Tensor | None:
+        """Cached rows from position 0, if these positions are worth a table."""
+        if self.key is None:
+            return None
+        return tables.lookup(self.key, self.table_rows, self.row_width, start, count, device, dtype)
+
+    def table_for(self, positions: Tensor, dtype: torch.dtype) -> Tensor | None:
+        """A table that `positions` index, if there are so many that finding it is sooner done than computing."""
+        if not is_readable(positions) or positions.is_floating_point():
+            return None
+        if positions.numel() * self.row_width < _VALUES_WORTH_A_SEARCH:
+            return None
+        low, high = (int(end) for end in positions.aminmax())
+        count = min(positions.numel(), high + 1)
+        return None if low < 0 else self.table(high + 1 - count, count, positions.device, dtype)
+
+
+def _values_in(text: str, device: torch.device) -> Tensor:
+    values = [float.fromhex(word) for word in text.split(";")[-1].split()]
+    return torch.tensor(values, dtype=torch.float64, device=device)

@@ -1,0 +1,111 @@
+"""Keeps compiled kernels on disk, so that only the first process on a machine compiles them.
+
+Numba's own cache cannot serve: it has no checksum, watches one source file, and lets processes that start
+together mix up their entries. Here a file's name is a hash of all that its code depends on, the file appears
+in one step, and it is run only if its checksum agrees. Where the folder cannot be used, each process compiles.
+"""
+
+import hashlib
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numba
+from llvmlite import binding as llvm
+
+from torch_rope.version import __version__
+
+_ENTRY = "torch_rope_kernel"
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_alive: list[Any] = []  # whatever owns the code at the addresses given out
+
+
+@cache
+def kernel_address(compile_kernel: Callable[[Any], Any], variant: Any) -> int:
+    """The address of the C function that `compile_kernel(variant)` gives."""
+    if numba.config.DISABLE_JIT:
+        raise RuntimeError("NUMBA_DISABLE_JIT is set")
+    name = hashlib.sha256(f"{_environment()} {compile_kernel.__module__} {variant}".encode()).hexdigest()
+    # Only on Linux has it been checked that stored code finds what it needs of the C library.
+    folder = _folder() if sys.platform == "linux" else None
+    if folder and (code := _read(folder / name)):
+        return _load(code)
+    _alive.append(kernel := compile_kernel(variant))
+    if folder and (code := _machine_code(kernel)):
+        _write(folder / name, code)
+    return int(kernel.address)
+
+
+def _folder() -> Path | None:
+    base = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return None if base.startswith("~") else Path(base, "torch_rope")
+
+
+@cache
+def processor() -> tuple[str, str]:
+    """The name and the features of the processor that Numba compiles for."""
+    features = numba.config.CPU_FEATURES
+    return (
+        numba.config.CPU_NAME or llvm.get_host_cpu_name(),
+        llvm.get_host_cpu_features().flatten() if features is None else features,
+    )
+
+
+@cache
+def _environment() -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    versions = __version__, numba.__version__, llvmlite.__version__
+    return f"{hashlib.sha256(sources).hexdigest()} {versions} {llvm.get_process_triple()} {processor()}"
+
+
+def _checksum(path: Path, code: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + code).digest()
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    code = content[_CHECKSUM_BYTES:]
+    return code if content[:_CHECKSUM_BYTES] == _checksum(path, code) else None
+
+
+def _write(path: Path, code: bytes) -> None:
+    with suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            draft = Path(scratch, path.name)
+            draft.write_bytes(_checksum(path, code) + code)
+            draft.replace(path)
+
+
+def _target_machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    name, features = processor()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(name, features, opt=3, codemodel="jitdefault", jit=True)
+
+
+def _machine_code(kernel: Any) -> bytes | None:
+    """None if the kernel calls into Numba's runtime, which a later process would not have loaded."""
+    module = llvm.parse_assembly(kernel.inspect_llvm())
+    if any(each.is_declaration and not each.name.startswith("llvm.") for each in module.functions):
+        return None
+    module.get_function(kernel.native_name).name = _ENTRY
+    return bytes(_target_machine().emit_object(module))
+
+
+def _load(code: bytes) -> int:
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    _alive.append(engine)
+    return int(engine.get_function_address(_ENTRY))
