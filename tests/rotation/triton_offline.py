@@ -33,8 +33,8 @@ class AbsentDevice:
 
 class CompileOnly:
     def __getitem__(self, grid):
-        def launch(*arguments):
-            kernel = rotate_kernel.warmup(*arguments, grid=grid)
+        def launch(*arguments, **options):
+            kernel = rotate_kernel.warmup(*arguments, grid=grid, **options)
             compiled[kernel.hash] = kernel
 
         return launch
@@ -71,6 +71,7 @@ VARIANTS = {
 if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentDevice())
     gpu.rotate_kernel, gpu.unsupported = CompileOnly(), lambda x: None
+    gpu._REUSES_KERNELS, gpu.check_kernel = False, lambda call, prepare: None  # nothing runs here
     report = {}
     for name, options in VARIANTS.items():
         compiled.clear()
@@ -78,7 +79,9 @@ if __name__ == "__main__":
             for batch, seq in ((1, 1), (2, 16), (3, 101)):
                 run(batch, seq, **options)
         report[name] = [
-            re.findall(r"(?:ld|st)\.global[.\w]*|(?:sin|cos)\.approx", kernel.asm.get("ptx", ""))
+            re.findall(
+                r"(?:ld|st)\.global[.\w]*|(?:sin|cos)\.approx|cvt\.rmi\.f64", kernel.asm.get("ptx", "")
+            )
             for kernel in compiled.values()
         ]
     print(json.dumps(report))

@@ -1,7 +1,7 @@
 """Argument checks that give every setting the same kind of error."""
 
 import importlib
-import math
+import sys
 from numbers import Integral, Real
 from types import ModuleType
 
@@ -22,7 +22,7 @@ def check_int(name: str, value: object, minimum: int = 1, maximum: int | None = 
 def check_number(name: str, value: object, above: float = 0.0) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name}={value!r} must be a number")
-    if not above < float(value) < math.inf:
+    if not above < value <= sys.float_info.max:  # type: ignore[operator]
         raise ValueError(f"{name}={value!r} must be finite and greater than {above:g}")
     return float(value)
 
@@ -37,7 +37,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
         ) from error
 
 
-def describe(value: object) -> str:
+def summarize(value: object) -> str:
     if isinstance(value, Tensor) and value.is_nested:
         return "a nested tensor"
     if isinstance(value, Tensor):

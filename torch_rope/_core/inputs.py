@@ -5,7 +5,7 @@ from typing import TypeGuard
 import torch
 from torch import Tensor
 
-from torch_rope._core.checks import check_int, describe
+from torch_rope._core.checks import check_int, summarize
 from torch_rope._core.compat import assert_on_device, is_eager, is_known, is_readable
 from torch_rope._core.precision import widest_float
 
@@ -27,7 +27,7 @@ def check_mask(attention_mask: Tensor) -> bool:
     """Whether it may hide a token. Where reading it would mean a wait, its device checks it."""
     mask = attention_mask
     if not isinstance(mask, Tensor) or mask.ndim not in (1, 2):
-        raise ValueError(f"attention_mask is {describe(mask)}; expected (batch, seq), 1 for a real token")
+        raise ValueError(f"attention_mask is {summarize(mask)}; expected (batch, seq), 1 for a real token")
     readable = is_readable(mask)
     if mask.dtype is not torch.bool and not is_known(mask.numel() == 0):
         valid = (mask == mask.bool()).all()
@@ -65,7 +65,7 @@ def check_positions(positions: Tensor, batch: int, seq: int, num_axes: int = 1) 
 def check_position_values(name: str, values: object) -> None:
     if not isinstance(values, Tensor) or values.dtype is torch.bool or values.is_complex():
         raise TypeError(
-            f"{name} is {describe(values)}; expected a tensor of integers or real numbers. "
+            f"{name} is {summarize(values)}; expected a tensor of integers or real numbers. "
             "A start goes in offset=, and a padding mask through positions_from_mask"
         )
 

@@ -18,7 +18,13 @@ _VALUES_WORTH_A_SEARCH = 4096
 
 def geometric_frequencies(theta: float, pairs: int, span: float) -> Tensor:
     """theta ** (-i / span) for pair i, in float64."""
-    return torch.tensor([theta ** (-i / span) for i in range(pairs)], dtype=torch.float64, device=CPU)
+    try:
+        values = [theta ** (-i / span) for i in range(pairs)]
+    except OverflowError:
+        raise ValueError(
+            f"theta={theta} is so small that its frequencies overflow; the usual one is 10,000"
+        ) from None
+    return torch.tensor(values, dtype=torch.float64, device=CPU)
 
 
 def exact_cos_sin(

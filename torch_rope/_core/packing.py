@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_rope._core.checks import describe
+from torch_rope._core.checks import summarize
 from torch_rope._core.compat import assert_on_device, assume, is_eager, is_readable
 
 
@@ -13,7 +13,7 @@ def document_bounds(cu_seqlens: Tensor | Sequence[int], total: int | None) -> tu
     """`cu_seqlens` as an int64 tensor, and its last value. Given that `total`, checking it takes no wait."""
     bounds = cu_seqlens if isinstance(cu_seqlens, Tensor) else torch.as_tensor(cu_seqlens)
     if bounds.ndim != 1 or bounds.shape[0] < 1 or bounds.dtype not in (torch.int32, torch.int64):
-        raise ValueError(f"cu_seqlens is {describe(bounds)}; expected (documents + 1,) of int32 or int64")
+        raise ValueError(f"cu_seqlens is {summarize(bounds)}; expected (documents + 1,) of int32 or int64")
     if (total is None and is_eager()) or is_readable(bounds):
         listed = bounds.tolist()
         if listed[0] != 0 or listed != sorted(listed):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from torch_rope._core.checks import describe
+from torch_rope._core.checks import summarize
 from torch_rope._core.dtensor import distributed_like
 from torch_rope._core.inputs import by_axis, check_mask, check_positions, count_tokens, resolve_positions
 from torch_rope._core.packing import document_bounds, document_ids, document_positions
@@ -103,7 +103,7 @@ def locate(
     packed = cu_seqlens is not None
     if not isinstance(x, Tensor) or x.is_nested or x.ndim not in (3, 3 - packed) or x.shape[-1] != dim:
         raise ValueError(
-            f"x is {describe(x)}; expected (batch, seq, {dim}), or (tokens, {dim}) with cu_seqlens"
+            f"x is {summarize(x)}; expected (batch, seq, {dim}), or (tokens, {dim}) with cu_seqlens"
         )
     if cache is not None and (packed or not isinstance(cache, KVCache)):
         raise ValueError(

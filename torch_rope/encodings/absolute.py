@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from torch_rope._core.checks import describe
+from torch_rope._core.checks import summarize
 from torch_rope._core.compat import is_eager
 from torch_rope._core.dtensor import distributed_like
 from torch_rope._core.inputs import Offset, is_plain_offset, resolve_positions
@@ -25,7 +25,7 @@ class AbsoluteEncoding(PositionEncoding):
             or x.shape[-1] != self.dim
         ):
             raise ValueError(
-                f"x is {describe(x)}; expected floating-point (batch, seq, dim) with dim={self.dim}"
+                f"x is {summarize(x)}; expected floating-point (batch, seq, dim) with dim={self.dim}"
             )
         self.check_grid(positions)
         rows = None

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from torch_rope._core.checks import describe
+from torch_rope._core.checks import summarize
 from torch_rope._core.geometry import MAX_HEAD_DIM as MAX_HEAD_DIM
 from torch_rope._core.handles import new_handle
 from torch_rope._core.inputs import Offset
@@ -55,7 +55,7 @@ class PositionEncoding(nn.Module):
         """Raise if this encoding needs a position on each axis, and `positions` has none."""
         if self.needs_grid and not (isinstance(positions, Tensor) and positions.ndim == 3):
             raise ValueError(
-                f"{name} is {'missing' if positions is None else describe(positions)}, but this "
+                f"{name} is {'missing' if positions is None else summarize(positions)}, but this "
                 f"{type(self).__name__} encodes a grid of {self.num_axes} axes; pass (axes, batch or 1, seq), "
                 "as torch_rope.positions.grid_positions makes it"
             )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_rope._core.angles import Angles, CosSin, PositionAngles
-from torch_rope._core.checks import check_int, check_number, describe
+from torch_rope._core.checks import check_int, check_number, summarize
 from torch_rope._core.compat import is_eager, is_readable, untraced
 from torch_rope._core.constants import constant
 from torch_rope._core.dtensor import is_distributed
@@ -75,7 +75,7 @@ class Frequencies:
                 or not scaled.isfinite().all()
             ):
                 raise ValueError(
-                    f"{scaling!r} gave {describe(scaled)}; expected finite float64 values, one per pair"
+                    f"{scaling!r} gave {summarize(scaled)}; expected finite float64 values, one per pair"
                 )
             self.inv_freq = None if self._per_head else self.fixed(scaled, self.factor, tabled=True)
             self.unit = None if self._per_head else self.fixed(scaled, 1.0, tabled=False)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from torch_rope._core.angles import CosSin
-from torch_rope._core.checks import describe
+from torch_rope._core.checks import summarize
 from torch_rope._core.geometry import check_geometry
 from torch_rope.rotation import batch_and_seq, rotate
 
@@ -28,6 +28,6 @@ def apply_rotary(
     """
     batch_and_seq(x, seq_dim, "x")
     if not (isinstance(cos, Tensor) and isinstance(sin, Tensor)):
-        raise TypeError(f"cos is {describe(cos)} and sin is {describe(sin)}; expected two tensors")
+        raise TypeError(f"cos is {summarize(cos)} and sin is {summarize(sin)}; expected two tensors")
     geometry = check_geometry(int(x.shape[-1]), rotary_dim, rotary_start, interleaved)
     return rotate(x, None, CosSin(cos, sin), geometry, seq_dim, inplace)[0]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torch_rope._core.angles import Angles, PositionAngles
 from torch_rope._core.checks import check_int, check_number
-from torch_rope._core.compat import has_hooks, is_eager, is_known
+from torch_rope._core.compat import has_hooks, is_eager, is_known, untraced
 from torch_rope._core.dtensor import distributed_like
 from torch_rope._core.geometry import MAX_HEAD_DIM, Geometry, check_geometry
 from torch_rope._core.inputs import (
@@ -25,7 +25,7 @@ from torch_rope._core.inputs import (
 from torch_rope._core.inv_freq import geometric_frequencies
 from torch_rope._core.precision import float64_device
 from torch_rope.encodings.base import PositionEncoding, check_fits
-from torch_rope.encodings.frequencies import Frequencies, Length, check_frequencies, check_length
+from torch_rope.encodings.frequencies import MAX_AXES, Frequencies, Length, check_frequencies, check_length
 from torch_rope.rotation import batch_and_seq, rotate
 from torch_rope.scaling import LengthDependent, Scaling
 
@@ -100,21 +100,38 @@ class RotaryEmbedding(PositionEncoding):
 
     @classmethod
     def axial(
-        cls, head_dim: int, num_axes: int = 2, theta: float = 100.0, **options: Any
+        cls, head_dim: int, num_axes: int | Sequence[int] = 2, theta: float = 100.0, **options: Any
     ) -> "RotaryEmbedding":
-        """For images and video: each axis gets an equal share of the pairs, with the full range of frequencies.
+        """For images and video: each axis has its own channels, with the full range of frequencies.
 
-        Channels that do not divide evenly stay unrotated. Positions come from `grid_positions`.
+        `num_axes` is a number of axes that share the head equally, or the number of channels for each axis.
+        Channels that are left over stay unrotated. Positions come from `grid_positions`.
         """
-        width = options.pop("rotary_dim", None) or check_int("head_dim", head_dim) - options.get(
-            "rotary_start", 0
-        )
-        share = check_int("head_dim", width, 2 * check_int("num_axes", num_axes), MAX_HEAD_DIM) // (
-            2 * num_axes
-        )
-        frequencies = geometric_frequencies(check_number("theta", theta), share, share).repeat(num_axes)
-        axes = [pair // share for pair in range(len(frequencies))]
-        return cls(head_dim, theta, rotary_dim=2 * len(axes), frequencies=frequencies, axes=axes, **options)
+        asked = options.pop("rotary_dim", None)
+        room = asked or check_int("head_dim", head_dim, 2, MAX_HEAD_DIM) - options.get("rotary_start", 0)
+        if isinstance(num_axes, Sequence):
+            widths = [check_int("an axis's width", width, 2, MAX_HEAD_DIM) for width in num_axes]
+            if (
+                not widths
+                or any(width % 2 for width in widths)
+                or sum(widths) > room
+                or asked not in (None, sum(widths))
+            ):
+                raise ValueError(
+                    f"the widths {tuple(num_axes)} count channels, so each must be even, and together they "
+                    f"must {f'equal rotary_dim={asked}' if asked else f'fit in the {room} that can rotate'}"
+                )
+        else:
+            count = check_int("num_axes", num_axes, maximum=MAX_AXES)
+            widths = [check_int("head_dim", room, 2 * count, MAX_HEAD_DIM) // (2 * count) * 2] * count
+        with untraced():
+            series = [
+                geometric_frequencies(check_number("theta", theta), width // 2, width // 2)
+                for width in widths
+            ]
+            frequencies = torch.cat(series).tolist()
+        axes = [axis for axis, width in enumerate(widths) for _ in range(width // 2)]
+        return cls(head_dim, theta, rotary_dim=sum(widths), frequencies=frequencies, axes=axes, **options)
 
     @classmethod
     def mixed(cls, head_dim: int, num_heads: int, theta: float = 10.0, **options: Any) -> "RotaryEmbedding":

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_rope._core.checks import check_int, describe
+from torch_rope._core.checks import check_int, summarize
 
 
 @torch.no_grad()
@@ -15,7 +15,7 @@ def final_token_loss(model: Any, tokens: Tensor, context: int, *, scored: int = 
     `model` is a transformers causal LM in eval mode, and `tokens` is (seq,). The perplexity is exp of this.
     """
     if not isinstance(tokens, Tensor) or tokens.ndim != 1 or tokens.is_floating_point():
-        raise ValueError(f"tokens is {describe(tokens)}; expected one text as (seq,) token ids")
+        raise ValueError(f"tokens is {summarize(tokens)}; expected one text as (seq,) token ids")
     if check_int("context", context, minimum=2) > len(tokens):
         raise ValueError(
             f"context={context} is more than the text's {len(tokens)} tokens; pass a longer text"

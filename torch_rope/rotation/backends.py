@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from torch_rope.rotation import torch_backend
@@ -92,6 +93,8 @@ def build(name: str, requested: str | None, make: Callable[[], _Built]) -> _Buil
     try:
         with _building:
             return make()
+    except torch.OutOfMemoryError:
+        raise  # it says nothing about the kernel
     except Exception as error:
         reason = f"{type(error).__name__}: {str(error).strip()}"
         if requested:

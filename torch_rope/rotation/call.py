@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_rope._core.angles import Angles, CosSin, with_heads
-from torch_rope._core.checks import describe
+from torch_rope._core.checks import summarize
 from torch_rope._core.geometry import Geometry
 from torch_rope._core.inputs import by_axis
 from torch_rope._core.precision import FLOAT_DTYPES
@@ -99,7 +99,7 @@ def angle_strides(angles: Angles) -> list[int]:
 
 def batch_and_seq(x: Tensor, seq_dim: int, name: str = "q") -> tuple[int, int]:
     if not isinstance(x, Tensor) or x.dtype not in FLOAT_DTYPES:
-        raise TypeError(f"{name} is {describe(x)}; expected a float16, bfloat16, float32 or float64 tensor")
+        raise TypeError(f"{name} is {summarize(x)}; expected a float16, bfloat16, float32 or float64 tensor")
     if x.is_nested or x.layout != torch.strided:
         raise TypeError(
             f"{name} is a nested or sparse tensor; pass a dense one, such as packed tokens with seq_dim=0"
@@ -141,7 +141,7 @@ def check_call(q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, 
 def check_norm(name: str, norm: object, head_dim: int) -> None:
     if norm is not None and not isinstance(norm, nn.Module):
         raise TypeError(
-            f"{name} is {describe(norm)}; expected a module, such as torch.nn.RMSNorm({head_dim})"
+            f"{name} is {summarize(norm)}; expected a module, such as torch.nn.RMSNorm({head_dim})"
         )
     if isinstance(norm, nn.RMSNorm) and norm.normalized_shape != (head_dim,):
         raise ValueError(f"{name} has shape {norm.normalized_shape}; expected (head_dim,) = ({head_dim},)")

@@ -1,6 +1,8 @@
 """The Triton backend, for CUDA and ROCm: chooses the tiles and launches the kernel."""
 
 import math
+from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,14 +11,24 @@ import triton.language as tl
 from torch import Tensor
 
 from torch_rope._core.angles import Angles, CosSin, with_heads
+from torch_rope._core.compat import is_capturing
 from torch_rope._core.precision import compute_dtype
+from torch_rope.rotation import torch_backend
 from torch_rope.rotation.call import Call, Launch, QKNorm, angle_strides, broadcast_strides
+from torch_rope.rotation.self_check import check_kernel
 from torch_rope.rotation.triton_kernel import rotate_kernel
 
 _INTERPRETED = not isinstance(rotate_kernel, triton.JITFunction)
 _MAX_HEAD_DIM = 1024
 _PAIRS_PER_TILE = 1024  # 16 bytes of a half type for each thread of four warps
 _MAX_HEAD_BLOCKS = 16  # the walk over heads is unrolled
+_ALIGNMENT = 16  # Triton compiles for whether each address is a multiple of this
+# Triton spends most of a launch finding the compiled kernel. On these releases it has been checked that the
+# kernel can be called directly with the same arguments. On ROCm it also depends on the tensors' sizes.
+_CHECKED_RELEASES = ("3.5.", "3.6.", "3.7.", "3.8.", "3.9.")
+_REUSES_KERNELS = triton.__version__.startswith(_CHECKED_RELEASES) and not torch.version.hip
+
+_trusted: dict[Hashable, Any] = {}  # by device and variant, the compiled kernel that passed the check
 
 
 def unsupported(x: Tensor) -> str | None:
@@ -32,48 +44,101 @@ def unsupported(x: Tensor) -> str | None:
     return None
 
 
-def prepare(call: Call) -> Launch:
+def prepare(call: Call) -> Launch | None:
+    """None during graph capture, if this variant of the kernel has yet to be checked."""
+    device, constants = call.sources[0].device, _constants(call)
+    dtypes = [x.dtype for x in (call.sources[0], *call.angles.tensors(), *(call.norm or ())[:2])]
+    variant = (device, type(call.angles), call.norm is None, *dtypes, *constants.values())
+    if variant not in _trusted:
+        if is_capturing(device):
+            if call.rotation.backend:
+                raise RuntimeError(
+                    "its kernel cannot be checked during graph capture; make one such call before"
+                )
+            return None
+        compiled: list[Any] = []
+        check_kernel(call, partial(_launcher, constants, None, compiled))
+        _trusted[variant] = compiled[0] if _REUSES_KERNELS else None
+    return _launcher(constants, _trusted[variant], None, call)
+
+
+def _launcher(constants: dict[str, Any], kernel: Any, compiled: list[Any] | None, call: Call) -> Launch:
+    """Without a `kernel`, Triton finds or compiles one, which is then added to `compiled`."""
     sample = call.sources[0]
     batch, _, seq, head_dim = sample.shape
     device, dtype = sample.device, compute_dtype(sample.dtype)
-    numbers, constants = _arguments(call)
+    strides = [stride // constants["ALIGN"] for stride in _strides(call)]
+    strides += [stride // constants["ROW_ALIGN"] for stride in angle_strides(call.angles)]
+    fixed = (batch * seq, seq, *strides, *constants.values())
     programs = triton.cdiv(batch * seq, constants["BLOCK_TOKENS"])
-    start, fixed = rotate_kernel[(programs,)], (*numbers, *constants.values())
+    ordinary = partial(rotate_kernel[(programs,)], enable_fp_fusion=True)
+    start = ordinary if kernel is None else kernel[programs, 1, 1]
+    # An unaligned address needs a variant of its own, which has not been checked.
+    unaligned = None if call.rotation.backend else torch_backend.prepare(call)
     # A side with no heads writes no gradient.
     new_grads = torch.zeros if 0 in (constants["Q_HEADS"], constants["K_HEADS"]) else torch.empty
-    index = device.index if sample.is_cuda else -1
+    index = device.index if sample.is_cuda and torch.cuda.device_count() > 1 else None
 
     def launch(
         q: Tensor, k: Tensor, q_out: Tensor, k_out: Tensor, angles: Angles, norm: QKNorm | None
     ) -> Tensor | None:
-        norms: tuple[Tensor | None, ...] = (None,) * 5
-        weight_grads = None
+        addresses = q.data_ptr() | k.data_ptr() | q_out.data_ptr() | k_out.data_ptr()
+        q_in = k_in = q_weight = k_weight = weight_grads = cos = sin = frequencies = positions = None
+        offset = 0
         if norm is not None:
-            if norm.q_input is not None:
+            q_weight, k_weight, _, _, q_in, k_in = norm
+            addresses |= q_weight.data_ptr() | k_weight.data_ptr()
+            if q_in is not None:
+                addresses |= q_in.data_ptr() | k_in.data_ptr()
                 weight_grads = new_grads(programs, 2, head_dim, dtype=dtype, device=device)
-            norms = (norm.q_input, norm.k_input, norm.q_weight, norm.k_weight, weight_grads)
-        turns: tuple[Any, ...]
         if isinstance(angles, CosSin):
-            turns = (*angles, None, None, 0)
+            cos, sin = angles
+            addresses |= cos.data_ptr() | sin.data_ptr()
         else:
-            turns = (None, None, angles.inv_freq.resident(device), angles.positions, angles.offset)
-        with torch.cuda.device(index):  # Triton launches on the current device's current stream
-            start(q, k, q_out, k_out, *norms, *turns, *fixed)
+            inv_freq, positions, offset = angles
+            frequencies = inv_freq.resident(device)
+        if addresses % _ALIGNMENT and unaligned:
+            return unaligned(q, k, q_out, k_out, angles, norm)
+        run = ordinary if addresses % _ALIGNMENT else start
+        arguments = (
+            q,
+            k,
+            q_out,
+            k_out,
+            q_in,
+            k_in,
+            q_weight,
+            k_weight,
+            weight_grads,
+            cos,
+            sin,
+            frequencies,
+            positions,
+        )
+        if index is None:
+            used = run(*arguments, offset, *fixed)
+        else:
+            with torch.cuda.device(index):  # Triton launches on the current device's current stream
+                used = run(*arguments, offset, *fixed)
+        if compiled is not None:
+            compiled.append(used)
         return None if weight_grads is None else weight_grads.sum(0)
 
     return launch
 
 
-def _arguments(call: Call) -> tuple[list[int], dict[str, Any]]:
-    """The kernel's run-time numbers and its constants, in its order. No constant depends on batch or length."""
+def _strides(call: Call) -> list[int]:
+    return [
+        stride
+        for x in (*call.sources, *call.targets, *call.norm_inputs)
+        for stride in broadcast_strides(x)[:3]
+    ]
+
+
+def _constants(call: Call) -> dict[str, Any]:
+    """What the kernel is compiled for, in its order. Nothing here depends on the batch or the length."""
     angles, norm = call.angles, call.norm
     head_dim, rotary_dim, start, interleaved = call.rotation.geometry
-    batch, _, seq, _ = call.sources[0].shape
-    tensors = (*call.sources, *call.targets, *call.norm_inputs)
-    strides, align = _factored([stride for x in tensors for stride in broadcast_strides(x)[:3]], head_dim)
-    given = isinstance(angles, CosSin)
-    row_strides, row_align = _factored(angle_strides(angles), rotary_dim // 2 if given else 1)
-
     heads = [x.shape[1] for x in call.sources]
     block_pairs = triton.next_power_of_2(rotary_dim // 2)
     block_rest = triton.next_power_of_2(head_dim) if head_dim > rotary_dim else 1
@@ -82,9 +147,11 @@ def _arguments(call: Call) -> tuple[list[int], dict[str, Any]]:
         min(triton.next_power_of_2(min(count for count in heads if count)), tile_rows, 8),
         triton.next_power_of_2(triton.cdiv(max(heads), _MAX_HEAD_BLOCKS)),
     )
-    return [batch * seq, seq, *strides, *row_strides], {
-        "ALIGN": align,
-        "ROW_ALIGN": row_align,
+    return {
+        "ALIGN": math.gcd(8, head_dim, *_strides(call)),
+        "ROW_ALIGN": math.gcd(8, rotary_dim // 2, *angle_strides(angles))
+        if isinstance(angles, CosSin)
+        else 1,
         "Q_HEADS": heads[0],
         "K_HEADS": heads[1],
         "Q_EPS": 0.0 if norm is None else float(norm.q_eps),
@@ -103,9 +170,3 @@ def _arguments(call: Call) -> tuple[list[int], dict[str, Any]]:
         "BLOCK_REST": block_rest,
         "WIDE": tl.float64 if call.sources[0].dtype is torch.float64 else tl.float32,
     }
-
-
-def _factored(strides: list[int], width: int) -> tuple[list[int], int]:
-    """The strides divided by their common power of two, and that power."""
-    align = math.gcd(8, width, *strides)
-    return [stride // align for stride in strides], align

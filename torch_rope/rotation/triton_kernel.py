@@ -42,6 +42,12 @@ def _cos_sin(angle, WIDE: tl.constexpr):
 
 
 @triton.jit
+def _once(x):
+    """`x` itself. Older Tritons would compute it again for each head, but do not look back through a sum."""
+    return tl.sum(x[:, :, :, None], 3)
+
+
+@triton.jit
 def _load_head(
     head,
     live,
@@ -191,7 +197,7 @@ def _rotate_heads(
 
 
 # fmt: off
-@triton.jit(do_not_specialize=["positions", "offset", "tokens", "seq", *_RUN_TIME_NUMBERS])
+@triton.jit(do_not_specialize=["frequencies", "positions", "offset", "tokens", "seq", *_RUN_TIME_NUMBERS])
 def rotate_kernel(
     q, k, q_out, k_out, q_in, k_in, q_weight, k_weight, weight_grads,
     cos_rows, sin_rows, frequencies, positions, offset: tl.int64,
@@ -229,7 +235,7 @@ def rotate_kernel(
             rate = tl.load(frequencies + axis * PAIRS + pair, pair < PAIRS, other=0.0)
             angle += (position + offset).to(tl.float64) * rate
         cos, sin = _cos_sin(angle, WIDE)
-        cos, sin = cos * tl.full((), FACTOR, WIDE), sin * tl.full((), FACTOR, WIDE)
+        cos, sin = _once(cos * tl.full((), FACTOR, WIDE)), _once(sin * tl.full((), FACTOR, WIDE))
 
     q_grad, k_grad = weight_grads, weight_grads
     if weight_grads is not None:

@@ -1,0 +1,80 @@
+"""What only a GPU can show. The other CUDA tests and the suite in test_rotary.py also run on it."""
+
+import copy
+
+import oracle
+import pytest
+import torch
+from oracle import make_block, plain_frequencies
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.testing import assert_close
+
+import torch_rope as tr
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(*shape, dtype=dtype, device="cuda")
+
+
+def test_triton_is_chosen():
+    pytest.importorskip("triton")
+    assert tr.backend_for(randn(1, 1, 1, 8)) == "triton"
+
+
+@pytest.mark.parametrize("seq_dim", [1, 2])
+def test_more_than_two_to_the_31_elements_and_65535_tokens(seq_dim):
+    if torch.cuda.mem_get_info()[0] < 12 * 2**30:
+        pytest.skip("needs 12 GB of free GPU memory")
+    seq = 2**19 + 2**15
+    x = randn(*((1, seq, 32, 128) if seq_dim == 1 else (1, 32, seq, 128)), dtype=torch.bfloat16)
+    out = tr.RotaryEmbedding(128).rotate(x, seq_dim=seq_dim)
+    x, out, picked = (
+        x.transpose(seq_dim, 2),
+        out.transpose(seq_dim, 2),
+        torch.tensor([0, 65536, 2**19, seq - 1]),
+    )
+    oracle.assert_exact(out[:, :, picked], oracle.rotate(x[:, :, picked], picked, plain_frequencies(128)))
+
+
+def test_the_tensors_own_stream_and_device():
+    device = torch.device("cuda", torch.cuda.device_count() - 1)
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(10**8)  # a launch on another stream would run before its input is ready
+        x = torch.randn(1, 2, 9, 16, device=device)
+        with torch.cuda.device(0):
+            out = tr.RotaryEmbedding(16).rotate(x)
+    stream.synchronize()
+    oracle.assert_exact(out, oracle.rotate(x, torch.arange(9), plain_frequencies(16)))
+
+
+@pytest.mark.parametrize("name", ["rotary", "alibi", "t5", "xpos", "leaky"])
+@pytest.mark.parametrize("window", [None, 40])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_long_attention_reaches_a_fused_kernel_and_matches_the_cpu(name, window, dtype):
+    block, x = make_block(name, torch.float32, sliding_window=window), torch.randn(2, 1100, 32)
+    mask, on_gpu = torch.arange(1100) >= torch.tensor([[0], [7]]), copy.deepcopy(block).to("cuda", dtype)
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+        actual = on_gpu(x.to("cuda", dtype), attention_mask=mask.cuda()).float().cpu()
+    expected = block(x, attention_mask=mask)
+    close = {"atol": 1e-4, "rtol": 1e-2} if dtype is torch.float32 else {"atol": 0.1, "rtol": 0.05}
+    assert_close(actual, expected, **close)
+    for out in (expected, actual):
+        out.square().mean().backward()
+    assert_close(
+        [p.grad.float().cpu() for p in on_gpu.parameters()], [p.grad for p in block.parameters()], **close
+    )
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+@pytest.mark.parametrize(("name", "dynamic"), [("rotary", False), ("rotary", True), ("t5", True)])
+@torch.no_grad()
+def test_compiled_attention(mode, name, dynamic):
+    """Only a length that is long or unknown reaches our operators."""
+    torch.compiler.reset()
+    block, x = make_block(name, torch.float32).cuda(), randn(2, 50, 32)
+    compiled = torch.compile(block, fullgraph=True, mode=mode, dynamic=dynamic)
+    for _ in range(3):
+        assert_close(compiled(x), block(x), atol=1e-4, rtol=1e-3)
