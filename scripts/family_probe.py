@@ -86,7 +86,7 @@ _CONDITIONING = {
 
 
 @dataclass
-class Seen:
+class Observation:
     """What reached one layer's attention."""
 
     queries: Tensor  # the first head, (tokens, channels), in the channel order of the projection
@@ -144,9 +144,9 @@ def build_hollow(config: PreTrainedConfig, build: Callable[..., nn.Module] | Non
         return build(config).eval()
 
 
-def watch(model: nn.Module, positions: Tensor) -> dict[int, Seen]:
+def watch(model: nn.Module, positions: Tensor) -> dict[int, Observation]:
     """Run on `positions`, (1, tokens) or (axes, 1, tokens) from 0. Layers that never attend are left out."""
-    seen: dict[int, Seen] = {}
+    observed: dict[int, Observation] = {}
     layer_of = {}
     for name, module in model.named_modules():
         if index := re.search(r"\.(\d+)", f".{name}"):
@@ -157,7 +157,7 @@ def watch(model: nn.Module, positions: Tensor) -> dict[int, Seen]:
     def attend(
         module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
     ) -> Any:
-        found = Seen(query[0, 0].double(), kwargs.get("scaling"))
+        found = Observation(query[0, 0].double(), kwargs.get("scaling"))
         direction = F.normalize(found.queries)
         if torch.allclose(direction, direction[:1]):  # scaled by position, but not rotated
             found.queries[:] = found.queries[0].clone()
@@ -165,7 +165,7 @@ def watch(model: nn.Module, positions: Tensor) -> dict[int, Seen]:
         found.queries[:, found.moving] = found.queries[
             :, found.moving[found.queries[0, found.moving].argsort()]
         ]
-        seen.setdefault(layer_of.get(module, 0), found)
+        observed.setdefault(layer_of.get(module, 0), found)
         batch, heads, tokens, _ = query.shape
         return query.new_ones(batch, tokens, heads, value.shape[-1]), None
 
@@ -189,7 +189,7 @@ def watch(model: nn.Module, positions: Tensor) -> dict[int, Seen]:
         torch.no_grad(),
     ):
         model(**inputs)
-    return seen
+    return observed
 
 
 class _Hollow(TorchFunctionMode):

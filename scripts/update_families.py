@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 import transformers
-from family_probe import Seen, build_hollow, make_config, runnable_settings, watch
+from family_probe import Observation, build_hollow, make_config, runnable_settings, watch
 from transformers import CONFIG_MAPPING
 
 TABLE = Path(__file__).parents[1] / "torch_rope" / "config" / "families.json"
@@ -195,14 +195,14 @@ def read_model(model_type: str) -> Row:
     plain = runnable_settings(model_type)
     config = make_config(model_type, **plain)
     model = build_hollow(config)
-    seen = watch(model, torch.tensor([[0, 1, 2000]]))
-    layer = min(index for index, found in seen.items() if len(found.moving))
-    row = _geometry(seen[layer])
+    observed = watch(model, torch.tensor([[0, 1, 2000]]))
+    layer = min(index for index, found in observed.items() if len(found.moving))
+    row = _geometry(observed[layer])
     row["rotates_last"] &= not _is_latent(model_type)
 
     types = getattr(config, "layer_types", None) or []
-    rotating = {types[index] for index, found in seen.items() if types and len(found.moving)}
-    row["unrotated"] = sorted({types[index] for index in seen if types} - rotating)
+    rotating = {types[index] for index, found in observed.items() if types and len(found.moving)}
+    row["unrotated"] = sorted({types[index] for index in observed if types} - rotating)
 
     for module in model.modules():
         if hasattr(module, "recomposition_frequencies") and type(module).__name__.endswith("Embedding"):
@@ -237,14 +237,18 @@ def _pairs(channels: torch.Tensor, interleaved: bool) -> torch.Tensor:
     return torch.complex(real, imaginary)
 
 
-def _geometry(seen: Seen) -> Row:
+def _geometry(observed: Observation) -> Row:
     """The right pairing is the one under which every pair keeps its length."""
     for interleaved in (False, True):
-        pairs = _pairs(seen.queries[:, seen.moving], interleaved)
+        pairs = _pairs(observed.queries[:, observed.moving], interleaved)
         turn = pairs[1:] / pairs[0]
         if torch.allclose(turn.abs(), torch.ones(()).double(), atol=1e-4):
             backwards = bool(turn[0, 0].angle() < 0)
-            return {"interleaved": interleaved, "backwards": backwards, "rotates_last": bool(seen.moving[0])}
+            return {
+                "interleaved": interleaved,
+                "backwards": backwards,
+                "rotates_last": bool(observed.moving[0]),
+            }
     raise ValueError("the queries are not rotated in pairs")
 
 
@@ -256,8 +260,8 @@ def _mrope(model_type: str, model: torch.nn.Module, layer: int, interleaved: boo
     if not sections or model_type == "hunyuan_vl_text":
         return {}
     one_axis_each = torch.cat([torch.zeros(3, 1), 2000 * torch.eye(3)], 1).long()[:, None]
-    seen = watch(model, one_axis_each)[layer]
-    queries = seen.queries[:, seen.moving]
+    observed = watch(model, one_axis_each)[layer]
+    queries = observed.queries[:, observed.moving]
     first, second = (queries[1:] != queries[0])[:, [0, 2 if interleaved else 1]].int().argmax(0).tolist()
     pattern = {(0, 0): "chunked", (0, 1): "interleaved", (1, 2): "spatial_first"}[first, second]
     section = next(iter(sections[0].values())) if isinstance(sections[0], dict) else sections[0]

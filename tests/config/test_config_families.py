@@ -55,31 +55,33 @@ def assert_agrees(model_type, settings):
     model = build_hollow(config)
     axes = {None: 0, "two_axes": 2}.get(family_table()[model_type].get("mrope"), 3)
     positions = POSITIONS[:axes, None] if axes else POSITIONS[:1]
-    seen = watch(model, positions)
+    observed = watch(model, positions)
     factors = [
         value
         for module in model.modules()
         for name, value in vars(module).items()
         if "attention_scaling" in name
     ]
-    assert any(len(found.moving) for found in seen.values())
-    for layer in range(max(seen) + 1):
+    assert any(len(found.moving) for found in observed.values())
+    for layer in range(max(observed) + 1):
         recipe = description.recipe(layer)
         assert from_file.layer(layer) == description.layer(layer)
-        assert (recipe is not None) == (layer in seen and len(seen[layer].moving) > 0), f"layer {layer}"
+        assert (recipe is not None) == (layer in observed and len(observed[layer].moving) > 0), (
+            f"layer {layer}"
+        )
         if recipe:
             rope = RotaryEmbedding(**recipe.settings)
-            assert_rotates_like(rope, seen[layer], positions, family_table()[model_type].get("latent"))
+            assert_rotates_like(rope, observed[layer], positions, family_table()[model_type].get("latent"))
             assert any(rope.attention_factor == pytest.approx(factor) for factor in factors or [1.0])
 
 
-def assert_rotates_like(rope, seen, positions, latent):
-    queries = seen.queries[:, -rope.head_dim :] if latent else seen.queries
-    assert seen.moving[0] >= seen.queries.shape[1] - rope.head_dim
+def assert_rotates_like(rope, observed, positions, latent):
+    queries = observed.queries[:, -rope.head_dim :] if latent else observed.queries
+    assert observed.moving[0] >= observed.queries.shape[1] - rope.head_dim
     rotated = rope.rotate(queries[:1].expand_as(queries)[None, None], positions, length=2001)[0, 0]
     rotated = rotated * queries[0] / rotated[0]  # what transformers gave at position 0 has the factor already
     torch.testing.assert_close(rotated, queries, rtol=0, atol=5e-4 * queries[0].abs().max().item())
-    softmax_factor = seen.softmax_scale * seen.queries.shape[1] ** 0.5 if latent else 1.0
+    softmax_factor = observed.softmax_scale * observed.queries.shape[1] ** 0.5 if latent else 1.0
     assert rope.softmax_scale_factor == pytest.approx(softmax_factor)
 
 

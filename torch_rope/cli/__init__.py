@@ -2,11 +2,11 @@
 
 from torch_rope.cli.commands import main
 from torch_rope.cli.comparison import compare
-from torch_rope.cli.extensions import perplexity
+from torch_rope.cli.demonstration import demo
+from torch_rope.cli.evaluation import perplexity
 from torch_rope.cli.figures import plot_losses
 from torch_rope.cli.inspection import format_inspection, inspect_config
 from torch_rope.cli.plotting import plot_config
-from torch_rope.cli.tour import demo
 
 __all__ = [
     "compare",

@@ -54,11 +54,13 @@ def compare(
     settings, target = _checked(settings or {}), check_device(device)
     run = Training(**{field.name: settings[field.name] for field in fields(Training)})
     lengths = [run.length * multiple for multiple in sorted(set(settings["multiples"]))]
-    seen, held_out = _split(python_reference() if text is None else text, lengths, settings["held_out_bytes"])
+    training, held_out = _split(
+        python_reference() if text is None else text, lengths, settings["held_out_bytes"]
+    )
     loss = {}
     for name in dict.fromkeys(settings["encodings"]):
         model = new_model(name, run, _BYTE_VALUES).to(target)
-        train(model, partial(_training_batch, seen, run), run, name if progress else None)
+        train(model, partial(_training_batch, training, run), run, name if progress else None)
         loss[name] = [_held_out_loss(model, held_out, length) for length in lengths]
         if not all(math.isfinite(value or 0.0) for value in loss[name]):
             raise ValueError(f"training with {name!r} diverged; lower learning_rate or table_learning_rate")
@@ -66,7 +68,7 @@ def compare(
         "trained_length": run.length,
         "lengths": lengths,
         "loss": loss,
-        "training_bytes": len(seen),
+        "training_bytes": len(training),
         "scored_bytes": held_out[:, 1:].numel(),
         "settings": settings,
     }

@@ -38,10 +38,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch_rope.config.values import Family, Values, brief
+from torch_rope.config.values import FamilyRow, Values, brief
 
 # For a config that names no family, or one that is not in the table: obey whatever it states.
-GENERIC: Family = {
+GENERIC: FamilyRow = {
     "reads_head_dim": True,
     "reads_partial": True,
     "reads_rotary_dim": True,
@@ -54,7 +54,7 @@ _MAX_NESTING = 4
 
 
 @functools.cache
-def family_table() -> dict[str, Family]:
+def family_table() -> dict[str, FamilyRow]:
     return json.loads(Path(__file__).with_name("families.json").read_bytes())
 
 
@@ -74,7 +74,7 @@ def language_model(config: Mapping[str, Any], stack: str) -> Values:
     raise ValueError(f"the config nests more than {_MAX_NESTING} models deep; pass the language model's own")
 
 
-def _family(model_type: str | None) -> Family:
+def _family(model_type: str | None) -> FamilyRow:
     family = family_table().get(model_type or "", GENERIC)
     return family_table()[family["like"]] if "like" in family else family
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any
 
-Family = Mapping[str, Any]
+FamilyRow = Mapping[str, Any]
 
 MAX_LAYERS = 4096
 _LARGEST = 2**53  # every whole number up to here is exact as a float
@@ -19,7 +19,7 @@ class Values:
     def __init__(
         self,
         stated: Mapping[str, Any],
-        family: Family | None = None,
+        family: FamilyRow | None = None,
         model_type: str | None = None,
         stack: str = "encoder",
     ) -> None:
