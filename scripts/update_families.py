@@ -285,7 +285,7 @@ def update(table: dict[str, Row], run_models: bool = True) -> dict[str, Row]:
     updated = dict(table)
     for model_type in CONFIG_MAPPING:
         row = dict(table.get(model_type, {}))
-        if model_type in watched or (row and not row.keys() & {"inner", "theta_on_top"}):
+        if model_type in watched or (row and not row.keys() & {"inner", "theta_on_top", "refused"}):
             row |= dict.fromkeys(CONFIG_FIELDS) | read_config(model_type, row)
         elif inner := read_inner(model_type):
             row["inner"] = inner

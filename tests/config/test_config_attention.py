@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-pytest.importorskip("transformers")
+if not pytest.importorskip("transformers").__version__.startswith("5.27."):
+    pytest.skip("the family table was measured on transformers 5.27", allow_module_level=True)
 
 from family_probe import make_config, model_class
 

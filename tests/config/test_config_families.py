@@ -5,7 +5,8 @@ import json
 import pytest
 import torch
 
-pytest.importorskip("transformers")
+if not pytest.importorskip("transformers").__version__.startswith("5.27."):
+    pytest.skip("the family table was measured on transformers 5.27", allow_module_level=True)
 
 from family_probe import DEPTH, REPAIRS, build_hollow, make_config, runnable_settings, watch
 from update_families import TABLE, UNWATCHED, YARN, rotary_types, update, with_rope

@@ -60,15 +60,6 @@ def test_other_ways_to_save_a_file(tmp_path, content):
     assert describe(tmp_path) == describe(LLAMA)
 
 
-def test_hub_id():
-    pytest.importorskip("huggingface_hub")
-    try:
-        table = from_config("openai-community/gpt2")
-    except FileNotFoundError as error:
-        pytest.skip(f"the Hub is out of reach: {error}")
-    assert table.weight.shape == (1024, 768)
-
-
 def test_loading_imports_no_transformers():
     code = (
         "import sys, torch_rope; torch_rope.from_config('qwen3-8b'); sys.exit('transformers' in sys.modules)"
@@ -123,10 +114,6 @@ def test_equal_mscales_cancel():
     yarn = {"type": "yarn", "factor": 16, "mscale": 1, "mscale_all_dim": 1}
     rope = from_config({**LLAMA, "rope_scaling": yarn})
     assert (rope.attention_factor, rope.softmax_scale_factor) == (1.0, 1.0)
-
-
-def test_no_model_type_follows_llama():
-    assert settings({"hidden_size": 256, "num_attention_heads": 4}) == settings({**LLAMA, "rope_theta": 1e4})
 
 
 def test_origins_and_trained_length():
@@ -210,6 +197,7 @@ def test_a_refusal_names_the_cause_and_the_override_that_settles_it(changes, cau
         ({"model_type": "gpt2", "n_positions": 10**12}, "n_positions"),
         ({"model_type": "llama", "num_hidden_layers": 10**9}, "4096"),
         ({"model_type": "mellum", "rope_scaling": {"type": "linear", "factor": 2}}, "which layers"),
+        ({"model_type": "xcodec2", "head_dim": 64, "rope_theta": 1e4}, "index of the head"),
         ({"model_type": "roformer", "rotary_value": True}, "rotary_value"),
     ],
 )

@@ -1,4 +1,4 @@
-"""From a Hugging Face config to the encoding that the model was trained with, or a clear refusal."""
+"""From a model's config to the encoding that the model was trained with, or a clear refusal."""
 
 from torch_rope.config.attention import attention_from_config, latent_attention_from_config
 from torch_rope.config.description import Description, Layer, Recipe

@@ -12,10 +12,6 @@ _MAX_HEADS = 4096
 
 
 def _learned(values: Values, draft: Draft) -> None:
-    if values.get("position_embedding_type", "absolute") != "absolute":
-        raise values.refusal(
-            "position_embedding_type", "is not known for this family; build the encoding yourself"
-        )
     dim = _settle_width(values, draft)
     offset = _settle_offset(values, draft)
     # BART and OPT add rows for their offset. RoBERTa counts them in max_position_embeddings.

@@ -3,10 +3,10 @@
 from typing import Any
 
 from torch_rope.attention import Attention, LatentAttention
-from torch_rope.config.config_rules import has_window
+from torch_rope.config.build import build
 from torch_rope.config.families import family_table
-from torch_rope.config.layers import FULL, SLIDING
-from torch_rope.config.loader import build, describe_values, read_values
+from torch_rope.config.layers import FULL, SLIDING, has_window
+from torch_rope.config.loader import describe_values, read_values
 from torch_rope.config.rotary import head_width
 from torch_rope.config.source import Source
 from torch_rope.config.values import Values, brief, is_number
@@ -20,7 +20,7 @@ def attention_from_config(source: Source, *, layer: int | str = 0) -> Attention:
     """One layer's attention, ready for the checkpoint's weights. An absolute encoding is left out."""
     values = read_values(source)
     options = values.family.get("attention")
-    if not options:
+    if not options or (values.model_type and values.family.get("unlisted")):
         known = ", ".join(name for name, family in family_table().items() if "attention" in family)
         raise ValueError(
             f"Attention would not reproduce model_type={brief(values.model_type)}; {_USE_THE_ENCODING}. "
@@ -33,6 +33,8 @@ def attention_from_config(source: Source, *, layer: int | str = 0) -> Attention:
     description = describe_values(values, {})
     recipe = description.recipe(layer)
     layer_type = layer if isinstance(layer, str) else description.layer(layer).type
+    if description.kind == "alibi":
+        raise ValueError(f"Attention would not reproduce this ALiBi model; {_USE_THE_ENCODING}")
     if layer_type not in (FULL, SLIDING):
         raise ValueError(
             f"layer={layer!r} is of type {brief(layer_type)}, which Attention does not reproduce"
@@ -47,7 +49,7 @@ def attention_from_config(source: Source, *, layer: int | str = 0) -> Attention:
     return Attention(
         dim,
         heads,
-        encoding=build(recipe) if description.kind == "rotary" else None,
+        encoding=build(recipe) if recipe and recipe.kind in ("rotary", "rectified") else None,
         num_kv_heads=heads
         if values.is_null("num_key_value_heads")
         else values.integer("num_key_value_heads", heads),
@@ -65,7 +67,7 @@ def attention_from_config(source: Source, *, layer: int | str = 0) -> Attention:
 
 def latent_attention_from_config(source: Source) -> LatentAttention:
     values = read_values(source)
-    if values.model_type not in _LATENT_FAMILIES:
+    if values.model_type not in _LATENT_FAMILIES or not values.family.get("latent"):
         raise ValueError(
             f"LatentAttention would not reproduce model_type={brief(values.model_type)}; "
             f"{_USE_THE_ENCODING}. It reproduces {', '.join(_LATENT_FAMILIES)}"
@@ -79,10 +81,11 @@ def latent_attention_from_config(source: Source) -> LatentAttention:
         head_width(values),
     )
     _check_projection(max(dim, kv_rank, q_rank or 0), heads, content_dim + max(rope_dim, value_dim))
+    recipe = describe_values(values, {}).recipe()
     return LatentAttention(
         dim,
         heads,
-        encoding=build(describe_values(values, {}).recipe()),
+        encoding=None if recipe is None else build(recipe),
         kv_rank=kv_rank,
         q_rank=q_rank,
         content_dim=content_dim,

@@ -3,11 +3,11 @@
 The family table names these rules.
 """
 
-import re
 from collections.abc import Callable
 from typing import Any
 
-from torch_rope.config.layers import FULL, LINEAR, SLIDING, layer_types
+from torch_rope.config.layers import FULL, LINEAR, SLIDING, has_window, layer_types
+from torch_rope.config.unread import BUILD_IT, ROPE_KEYS
 from torch_rope.config.values import Values
 
 ConfigRule = Callable[[Values], None]
@@ -19,8 +19,10 @@ def config_rule(rule: ConfigRule) -> ConfigRule:
     return rule
 
 
-def _amend_family(values: Values, **facts: Any) -> None:
-    values.family = {**values.family, **facts}
+def _does_not_rotate(values: Values, kind: str, **facts: Any) -> None:
+    """In a family that can rotate, a file keeps the rope keys when it chooses another kind."""
+    values.amend_family(kind=kind, **facts)
+    values.accept(*ROPE_KEYS)
 
 
 def _assume_types(values: Values, type_at: Callable[[int], str]) -> None:
@@ -39,7 +41,7 @@ def _types_from_list(values: Values, key: str, type_of: Callable[[Any], str]) ->
 @config_rule
 def falcon(values: Values) -> None:
     if values.flag("alibi"):
-        _amend_family(values, kind="alibi", scaled_alibi=True)
+        _does_not_rotate(values, "alibi", scaled_alibi=True)
 
 
 @config_rule
@@ -53,41 +55,52 @@ def mpt(values: Values) -> None:
 
 
 @config_rule
+def mosaic_bert(values: Values) -> None:
+    """MosaicBERT and DNABERT-2 drop the table for ALiBi, and still say "absolute"."""
+    if values.has("alibi_starting_size"):
+        if values.get("position_embedding_type", "absolute") not in ("absolute", "alibi"):
+            raise values.refusal("position_embedding_type", f"contradicts alibi_starting_size; {BUILD_IT}")
+        values.amend_family(kind="alibi")
+
+
+@config_rule
 def esm(values: Values) -> None:
-    if values.get("position_embedding_type") != "rotary":
-        _amend_family(values, kind="learned", index_offset="padding")
+    if values.get("position_embedding_type") == "absolute":
+        _does_not_rotate(values, "learned", index_offset="padding")
+    elif values.get("position_embedding_type") != "rotary":
+        raise values.refusal("position_embedding_type", f"is not known for this family; {BUILD_IT}")
 
 
 @config_rule
 def fixed_table(values: Values) -> None:
     if values.flag("sinusoidal_pos_embds") or values.flag("sinusoidal_embeddings"):
-        _amend_family(values, kind="sinusoidal", interleaved=True)
+        values.amend_family(kind="sinusoidal", interleaved=True)
 
 
 @config_rule
 def whisper(values: Values) -> None:
     if values.stack == "encoder":
         spellings = {"max_position_embeddings": ["max_source_positions"]}
-        _amend_family(values, kind="sinusoidal", endpoint=True, spellings=spellings)
+        values.amend_family(kind="sinusoidal", endpoint=True, spellings=spellings)
 
 
 @config_rule
 def granite_hybrid(values: Values) -> None:
     if values.get("position_embedding_type") != "rope":
-        _amend_family(values, kind="none")
+        values.amend_family(kind="none")
 
 
 @config_rule
 def null_theta(values: Values) -> None:
     rope = Values(values.mapping("rope_scaling") or values.mapping("rope_parameters"))
     if (rope if "rope_theta" in rope.stated else values).is_null("rope_theta"):
-        _amend_family(values, kind="none")
+        values.amend_family(kind="none")
 
 
 @config_rule
 def zamba2(values: Values) -> None:
     if not values.flag("use_mem_rope"):
-        _amend_family(values, kind="none")
+        values.amend_family(kind="none")
     # The shared block attends over the hidden state joined to the embeddings.
     values.defaults["head_dim"] = 2 * values.integer("hidden_size") // values.integer("num_attention_heads")
     if values.flag("use_long_context"):
@@ -96,36 +109,48 @@ def zamba2(values: Values) -> None:
 
 # Other spellings of the rotary settings
 
-_COMMON_KEYS = {
-    *("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor", "rotary_dim", "rotary_pct"),
-    *("rotary_emb_base", "qk_rope_head_dim", "qk_nope_head_dim", "no_rope_layers"),
-}
-
 
 @config_rule
 def generic(values: Values) -> None:
-    """With no row to go by, the keys that are present decide, and one that we cannot read is a refusal."""
+    """With no row to go by, the keys that are present decide."""
     rope = Values(values.mapping("rope_scaling") or values.mapping("rope_parameters"))
     latent = values.has("qk_rope_head_dim")
-    _amend_family(values, latent=latent, scales_softmax=latent)
+    values.amend_family(latent=latent, scales_softmax=latent)
     if rope.has("mrope_section"):
-        _amend_family(values, mrope="interleaved" if rope.flag("mrope_interleaved") else "chunked")
+        values.amend_family(mrope="interleaved" if rope.flag("mrope_interleaved") else "chunked")
     if values.has("no_rope_layers"):
-        _amend_family(values, rules=["no_rope_layers"])
-    unread = [
-        key
-        for key, value in values.stated.items()
-        if re.search("(^|_)(rope|rotary|alibi)", str(key))
-        and key not in _COMMON_KEYS
-        and value not in (None, False)
-    ]
-    needs = {"theta": f"the meaning of {', '.join(map(str, unread))} is not known"} if unread else {}
-    if values.model_type:
-        reason = "it is not a known family, and no config says whether adjacent channels pair up"
-        needs = {"interleaved": reason, **needs}
-        _amend_family(values, attention=None)
-    _amend_family(values, needs=needs)
+        values.amend_family(rules=["no_rope_layers"])
+    _types_from_list(values, "attn_type_list", lambda softmax: FULL if softmax else LINEAR)
     window_everywhere(values)
+    mosaic_bert(values)
+
+
+@config_rule
+def use_mla(values: Values) -> None:
+    """The small DeepSeek-VL2 and DeepSeek-OCR have Llama's attention under DeepSeek-V2's name."""
+    if not values.flag("use_mla", True):
+        values.amend_family(latent=False, interleaved=False, scales_softmax=False)
+        values.accept("qk_rope_head_dim", "qk_nope_head_dim")
+
+
+@config_rule
+def nomic(values: Values) -> None:
+    """The keys of Nomic's own code, which its checkpoints were trained with."""
+    if values.get("rotary_emb_fraction") == 0:
+        values.amend_family(kind="none")
+        values.accept("rotary_emb_base")
+        if values.stated.get("n_positions") or values.stated.get("max_position_embeddings"):
+            raise values.refusal(
+                "rotary_emb_fraction",
+                "turns the rotation off, and Nomic's code then adds a learned table; build a "
+                "LearnedEmbedding in the shape of the checkpoint's position_embeddings",
+            )
+    elif values.has("rotary_emb_fraction"):
+        values.amend_family(reads_partial=True)
+        values.stated["partial_rotary_factor"] = values.number("rotary_emb_fraction")
+    if factor := values.optional_number("rotary_scaling_factor"):
+        values.stated["rope_scaling"] = {"rope_type": "dynamic", "factor": factor}
+        values.stated["max_position_embeddings"] = values.integer("max_trained_positions", 2048)
 
 
 @config_rule
@@ -140,7 +165,7 @@ def dbrx(values: Values) -> None:
 def chatglm(values: Values) -> None:
     if values.get("rope_ratio") == 16:
         reason = "rope_ratio=16 divides the positions in ChatGLM2-32K, and multiplies theta in later models"
-        _amend_family(values, needs={"theta": reason})
+        values.amend_family(needs={"theta": reason})
     elif values.has("rope_ratio"):
         values.stated["rope_theta"] = 10_000 * values.number("rope_ratio")
 
@@ -149,7 +174,7 @@ def chatglm(values: Values) -> None:
 def qwen(values: Values) -> None:
     if values.flag("use_dynamic_ntk"):
         reason = "use_dynamic_ntk raises theta in steps past seq_length; scaling=None is right up to there"
-        _amend_family(values, needs={"scaling": reason})
+        values.amend_family(needs={"scaling": reason})
 
 
 @config_rule
@@ -163,7 +188,7 @@ def deepseek_v4(values: Values) -> None:
         values.stated["partial_rotary_factor"] = values.integer("qk_rope_head_dim") / values.integer(
             "head_dim"
         )
-    _amend_family(values, theta_keys={"main": "rope_theta", "compress": "compress_rope_theta"})
+    values.amend_family(theta_keys={"main": "rope_theta", "compress": "compress_rope_theta"})
     rope = values.mapping("rope_scaling") or values.mapping("rope_parameters")
     if rope and "compress" not in rope:
         scaling = {
@@ -178,6 +203,7 @@ def deepseek_v4(values: Values) -> None:
 @config_rule
 def values_by_layer(values: Values) -> None:
     """`rope_theta` and `partial_rotary_factors` as lists, in which layers of one type agree."""
+    values.accept("partial_rotary_factors")
     if values.has("rope_parameters"):
         values.stated.pop("rope_theta", None)
         return
@@ -242,16 +268,12 @@ def window_switch(values: Values) -> None:
         values.stated["sliding_window"] = None
 
 
-def has_window(values: Values) -> bool:
-    return not values.is_null("sliding_window") and values.get("sliding_window") is not None
-
-
 @config_rule
 def window_everywhere(values: Values) -> None:
     if has_window(values) and values.flag("use_sliding_window", True):
-        _amend_family(values, pattern={"repeat": [SLIDING]})
+        values.amend_family(pattern={"repeat": [SLIDING]})
     else:
-        _amend_family(values, pattern={"repeat": [FULL]})
+        values.amend_family(pattern={"repeat": [FULL]})
 
 
 @config_rule

@@ -11,8 +11,10 @@ from torch_rope.scaling import Scaling
 class Recipe:
     """How to build one encoding.
 
-    `settings` are its constructor's arguments. `origins` says who gave each: "file", "family" or
-    "override". `notes` are things in the file that the encoding does not cover.
+    `settings` are its constructor's arguments. `origins` says who gave each: "file", "family",
+    "record" (our own entry in the file) or "override". A "rectified" recipe has the arguments of the
+    `RotaryEmbedding`, and `window` and `start` for the `Rectified` around it.
+    `notes` are things in the file that the encoding does not cover.
     """
 
     kind: str
@@ -37,8 +39,8 @@ class Layer:
 class Description:
     """A model's position encodings.
 
-    `kind` is rotary, learned, sinusoidal, alibi, relative_bias or none. `max_length` is the longest
-    context that the config claims; `trained_length` is the one before any scaling rule stretched it.
+    `kind` is rotary, rectified, learned, sinusoidal, alibi, relative_bias or none. `max_length` is the
+    longest context that the config claims; `trained_length` is the one before anything stretched it.
     If `depth` is None, the layers are all alike and `layers` has one entry.
     """
 

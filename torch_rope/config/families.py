@@ -28,20 +28,26 @@ Written from the model's code:
     rope_labels         the name of each layer type's rope dict, where it has another
     theta_on_top        a composite's own `rope_theta` is meant for its language model
     index_offset, endpoint      the rows of an absolute table; "padding" means `pad_token_id` + 1
+    ignores             keys that look as if they bear on positions, and that the model's code does not read
+    refused             why no encoding does what the family does
     needs, unsupported  settings that no config determines; keys that must be unset
     attention           `Attention` reproduces the family; each option is a value or the key that holds it
 """
 
 import functools
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torch_rope.config.params_json import read_params
+from torch_rope.config.record import KEY, read_record
 from torch_rope.config.values import FamilyRow, Values, brief
 
-# For a config that names no family, or one that is not in the table: obey whatever it states.
+# For a config that names no family, or one that is not in the table. `identify.py` says when it serves.
 GENERIC: FamilyRow = {
+    "unlisted": True,
     "reads_head_dim": True,
     "reads_partial": True,
     "reads_rotary_dim": True,
@@ -62,16 +68,40 @@ def language_model(config: Mapping[str, Any], stack: str) -> Values:
     """The part of a config that describes the text stack, joined to its family's row."""
     if stack not in ("encoder", "decoder"):
         raise ValueError(f"stack={stack!r} must be 'encoder' or 'decoder'")
-    model_type = config.get("model_type")
+    if params := read_params(config):
+        return params
+    outer, model_type = config, config.get("model_type") or _rotary_family_of_class(config)
+    record: Mapping[str, Any] = {}
     for _ in range(_MAX_NESTING):
+        if entry := read_record(config.get(KEY)):
+            record, model_type = entry, entry.get("model_type", model_type)
         if not isinstance(model_type, str | None):
             raise ValueError(f"model_type={brief(model_type)} must be a string")
-        family = _family(model_type)
-        inner = _inner(Values(config, family, model_type), stack)
+        values = Values(config, _family(model_type), model_type or None, stack)
+        inner = _inner(values, stack)
         if inner is None:
-            return Values(config, family, model_type or None, stack)
+            values.accept(KEY)
+            values.record, values.outer = record, {} if config is outer else outer
+            return values
         config, model_type = inner
     raise ValueError(f"the config nests more than {_MAX_NESTING} models deep; pass the language model's own")
+
+
+def family_of_class(config: Mapping[str, Any]) -> str | None:
+    """The family that `architectures` names.
+
+    >>> family_of_class({"architectures": ["DeepseekV3ForCausalLM"]})
+    'deepseek_v3'
+    """
+    classes = Values(config).items("architectures", str) or [""]
+    stem = re.sub("(For[A-Z].*|(LMHead)?Model)$", "", classes[0]).replace("_", "").lower()
+    return next((name for name in family_table() if re.sub("[-_]", "", name).lower() == stem), None)
+
+
+def _rotary_family_of_class(config: Mapping[str, Any]) -> str | None:
+    """Code that ships with a model often keeps the class name of BERT, and changes its positions."""
+    name = family_of_class(config)
+    return name if _family(name).get("kind", "rotary") == "rotary" else None
 
 
 def _family(model_type: str | None) -> FamilyRow:
@@ -95,7 +125,7 @@ def _inner(outer: Values, stack: str) -> tuple[Mapping[str, Any], Any] | None:
                 f"this {outer.model_type!r} config has no {key}, which describes its language model; "
                 "add it, or pass the language model's own config"
             )
-        return outer.stated, model_type  # older files keep everything at the top level
+        return {**outer.stated, KEY: None}, model_type  # older files keep everything at the top level
     if outer.family.get("theta_on_top") and outer.has("rope_theta"):
         rope = {**Values(nested).mapping("rope_parameters"), "rope_theta": outer.get("rope_theta")}
         nested = {**nested, "rope_parameters": rope}

@@ -17,6 +17,7 @@ def layer_rule(rule: LayerRule) -> LayerRule:
 @layer_rule
 def no_rope_layers(values: Values, plans: list[LayerPlan]) -> None:
     """Despite the key's name, 1 means that the layer rotates."""
+    values.accept("no_rope_layer_interval")
     if values.items("no_rope_layers"):
         flags = values.by_layer("no_rope_layers")
     else:
@@ -100,6 +101,7 @@ def gemma4(values: Values, plans: list[LayerPlan]) -> None:
 @layer_rule
 def dots3(values: Values, plans: list[LayerPlan]) -> None:
     """Sliding layers have head widths of their own, and can be switched off."""
+    values.accept("swa_qk_rope_head_dim", "swa_qk_nope_head_dim")
     for plan in plans:
         if not values.has("layer_types") and not values.flag("use_sliding_window", True):
             plan.type = "indexed_attention"

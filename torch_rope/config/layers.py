@@ -14,7 +14,7 @@ _RENAMED = {
     "qwen_sparse_attention": "indexed_attention",
     "minimax_m3_sparse": "indexed_attention",
 }
-_NEVER_ROTATED = (LINEAR, "conv", "moe", "mlp", "cross_attention")
+NEVER_ROTATED = (LINEAR, "conv", "moe", "mlp", "cross_attention")
 
 
 @dataclass
@@ -23,6 +23,10 @@ class LayerPlan:
     rotates: bool
     changes: dict[str, Any]  # to the config's top-level keys
     rope_changes: dict[str, Any]  # to its rope dict
+
+
+def has_window(values: Values) -> bool:
+    return not values.is_null("sliding_window") and values.get("sliding_window") is not None
 
 
 def layer_types(values: Values) -> list[str] | None:
@@ -49,7 +53,7 @@ def _resized(repeat: list[str], period: int) -> list[str]:
 
 
 def plan_layers(values: Values, types: list[str]) -> list[LayerPlan]:
-    unrotated = (*_NEVER_ROTATED, *values.family.get("unrotated", ()))
+    unrotated = (*NEVER_ROTATED, *values.family.get("unrotated", ()))
     plans = [LayerPlan(name, name not in unrotated, {}, {}) for name in types]
     for index, changes in values.mapping("per_layer_config").items():
         if not str(index).isdecimal() or int(index) >= len(plans) or not isinstance(changes, dict):

@@ -1,36 +1,24 @@
 """From a source to a description, and from there to an encoding."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
 from torch_rope.config.additive import ADDITIVE_READERS
+from torch_rope.config.build import build, check_overrides
 from torch_rope.config.config_rules import CONFIG_RULES
 from torch_rope.config.description import Description, Layer, Recipe
 from torch_rope.config.draft import Draft
 from torch_rope.config.families import language_model
+from torch_rope.config.identify import check_format, check_unlisted
 from torch_rope.config.layer_rules import LAYER_RULES
 from torch_rope.config.layers import FULL, LayerPlan, layer_types, plan_layers
+from torch_rope.config.record import is_rectified, rectified_layer, reveal_theta, stored_recipe
 from torch_rope.config.rope_dict import gather_rope
 from torch_rope.config.rotary import rotary_recipe
 from torch_rope.config.source import Source, read_source
+from torch_rope.config.unread import BUILD_IT, check_agreement, check_unread
 from torch_rope.config.values import Values, brief
-from torch_rope.encodings import (
-    ALiBi,
-    LearnedEmbedding,
-    PositionEncoding,
-    RotaryEmbedding,
-    SinusoidalEmbedding,
-    T5Bias,
-)
-
-_CLASSES: dict[str, type[PositionEncoding]] = {
-    "rotary": RotaryEmbedding,
-    "learned": LearnedEmbedding,
-    "sinusoidal": SinusoidalEmbedding,
-    "alibi": ALiBi,
-    "relative_bias": T5Bias,
-}
+from torch_rope.encodings import PositionEncoding, RotaryEmbedding
 
 
 def from_config(
@@ -41,13 +29,15 @@ def from_config(
     `source` is a dict, a transformers config, a file, a folder, a preset's name or a Hub id. `layer` is an
     index or a layer type, and is required if the layers differ. `stack` picks the side of an
     encoder-decoder model. `overrides` are arguments of the encoding's constructor, and beat the config.
+    A model that `swap` or `extend_context` changed gives the encoding that it has now.
 
     >>> from_config("qwen3-8b").theta
     1000000.0
     >>> from_config("gemma-3-4b", layer="sliding_attention").theta
     10000.0
     """
-    return build(describe(source, stack=stack, **overrides).recipe(layer))
+    recipe = describe(source, stack=stack, **overrides).recipe(layer)
+    return None if recipe is None else build(recipe)
 
 
 def rotary_from_config(
@@ -56,14 +46,14 @@ def rotary_from_config(
     """Like `from_config`, but anything other than a rotary encoding is refused."""
     description = describe(source, **overrides)
     recipe = description.recipe(layer)
-    if description.kind != "rotary":
+    if recipe is None and description.kind != "none":
+        raise ValueError(
+            f"layer={layer!r} does not rotate; torch_rope.from_config gives None for such layers"
+        )
+    if recipe is None or recipe.kind != "rotary":
         raise ValueError(
             f"the position encoding of this {description.model_type!r} config is {description.kind!r}, "
             "not rotary; torch_rope.from_config loads every kind"
-        )
-    if recipe is None:
-        raise ValueError(
-            f"layer={layer!r} does not rotate; torch_rope.from_config gives None for such layers"
         )
     return RotaryEmbedding(**recipe.settings)
 
@@ -78,13 +68,12 @@ def describe(source: Source, *, stack: str = "encoder", **overrides: Any) -> Des
     return describe_values(read_values(source, stack), overrides)
 
 
-def build(recipe: Recipe | None) -> PositionEncoding | None:
-    return None if recipe is None else _CLASSES[recipe.kind](**recipe.settings)
-
-
 def read_values(source: Source, stack: str = "encoder") -> Values:
     """The language model's values, in the common spelling."""
     values = language_model(read_source(source), stack)
+    if "encoding" not in values.record:
+        check_format(values)
+    reveal_theta(values)
     for name in values.family.get("rules", ()):
         if name in CONFIG_RULES:
             CONFIG_RULES[name](values)
@@ -93,56 +82,74 @@ def read_values(source: Source, stack: str = "encoder") -> Values:
 
 def describe_values(values: Values, overrides: Mapping[str, Any]) -> Description:
     kind = values.family.get("kind", "rotary")
-    _check_answerable(values, kind, overrides)
-    depth = None
-    if kind == "rotary":
-        types = layer_types(values)
-        depth = len(types) if types else None
-        layers = _rotary_layers(values, types or [FULL], overrides)
-    elif kind == "none":
-        layers = [Layer(FULL, FULL, None)]
+    types = layer_types(values) if kind == "rotary" else None
+    plans = _plans(values, types or [FULL])
+    if "encoding" in values.record:
+        recipe = stored_recipe(values.record["encoding"], overrides)
+        layers = [Layer(plan.type, plan.type, recipe if plan.rotates else None) for plan in plans]
     else:
-        ADDITIVE_READERS[kind](values, draft := Draft(kind, overrides))
-        layers = [Layer(FULL, FULL, draft.finish())]
+        _check_answerable(values, kind, overrides)
+        layers = _stock_layers(values, kind, plans, overrides)
+    if is_rectified(values.record):
+        layers = [rectified_layer(layer, values) for layer in layers]
 
     recipes = [layer.recipe for layer in layers if layer.recipe]
+    kinds = [recipe.kind for recipe in recipes] or ["none"]
+    kind = "rectified" if "rectified" in kinds else kinds[0]
+    depth = len(types) if types else None
+    return Description(values.model_type, kind, depth, *_lengths(values, kind, recipes), tuple(layers))
+
+
+def _lengths(values: Values, kind: str, recipes: list[Recipe]) -> tuple[int | None, int | None]:
+    """The longest context, and the trained one."""
     known = recipes and values.get("max_position_embeddings") is not None
-    max_length = values.integer("max_position_embeddings") if known else None
+    longest = values.integer("max_position_embeddings") if known else None
     if kind == "learned":
-        max_length = recipes[0].settings["max_positions"]
-    originals = (getattr(recipe.settings.get("scaling"), "original_length", None) for recipe in recipes)
-    trained_length = next(filter(None, originals), max_length)
-    return Description(
-        values.model_type, kind if recipes else "none", depth, max_length, trained_length, tuple(layers)
-    )
+        longest = recipes[0].settings["max_positions"]
+    starts = [recipe.settings.get("start") for recipe in recipes]
+    originals = [getattr(recipe.settings.get("scaling"), "original_length", None) for recipe in recipes]
+    return longest, next(filter(None, starts + originals), longest)
 
 
 def _check_answerable(values: Values, kind: str, overrides: Mapping[str, Any]) -> None:
-    if overrides and kind in _CLASSES:
-        accepted = inspect.signature(_CLASSES[kind]).parameters
-        if unknown := [name for name in overrides if name not in accepted]:
-            raise TypeError(
-                f"{unknown[0]}= is not an argument of {_CLASSES[kind].__name__}; "
-                f"the overrides are {', '.join(accepted)}"
-            )
-    for name, reason in values.family.get("needs", {}).items():
-        if name not in overrides:
-            raise ValueError(f"cannot read model_type={brief(values.model_type)}: {reason}; pass {name}=")
+    subject = f"model_type={brief(values.model_type)}" if values.model_type else "this config"
+    if reason := values.family.get("refused"):
+        raise ValueError(f"cannot read {subject}: {reason}; {BUILD_IT}")
     for key in values.family.get("unsupported", ()):
         if values.get(key):
-            raise values.refusal(
-                key, "changes the rotation in a way that is not supported; build it yourself"
-            )
+            raise values.refusal(key, f"changes the rotation in a way that is not supported; {BUILD_IT}")
+    if kind == "rotary" and values.family.get("unlisted"):
+        check_unlisted(values)
+    check_unread(values, kind)
+    check_overrides(kind, overrides)
+    for name, reason in values.family.get("needs", {}).items():
+        if name not in overrides:
+            raise ValueError(f"cannot read {subject}: {reason}; pass {name}=")
 
 
-def _rotary_layers(values: Values, types: list[str], overrides: Mapping[str, Any]) -> list[Layer]:
+def _plans(values: Values, types: list[str]) -> list[LayerPlan]:
+    if values.family.get("kind", "rotary") != "rotary":
+        return [LayerPlan(FULL, True, {}, {})]
     plans = plan_layers(values, types)
     for name in values.family.get("rules", ()):
         if name in LAYER_RULES:
             LAYER_RULES[name](values, plans)
+    return plans
+
+
+def _stock_layers(
+    values: Values, kind: str, plans: list[LayerPlan], overrides: Mapping[str, Any]
+) -> list[Layer]:
+    if kind == "none":
+        return [Layer(FULL, FULL, None)]
+    if kind != "rotary":
+        ADDITIVE_READERS[kind](values, draft := Draft(kind, overrides))
+        return [Layer(FULL, FULL, draft.finish())]
     # Models have dozens of layers and two or three different ones.
     distinct = {repr(plan): plan for plan in plans}
     layers = {key: _rotary_layer(values, plan, overrides) for key, plan in distinct.items()}
+    if recipes := [layer.recipe for layer in layers.values() if layer.recipe]:
+        check_agreement(values, recipes, overrides)
     return [layers[repr(plan)] for plan in plans]
 
 

@@ -17,6 +17,9 @@ def gather_rope(values: Values, label: str) -> Values | None:
     given = [rope for rope in map(values.mapping, ("rope_parameters", "rope_scaling")) if rope]
     flat = [rope for rope in given if not _is_by_layer(rope, label)]
     by_layer = [rope for rope in given if _is_by_layer(rope, label)]
+    for rope in map(Values, by_layer):
+        if rope.has("factor"):
+            raise rope.refusal("factor", _WHICH_LAYERS)
     if by_layer or "rope_by_layer" in values.family:
         return _layer_rope(values, label, by_layer[-1] if by_layer else {}, flat[-1] if flat else {})
     # `rope_scaling` replaces `rope_parameters`, but a theta that is stated nowhere else is still meant.

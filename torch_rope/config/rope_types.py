@@ -5,6 +5,11 @@ from collections.abc import Callable
 from torch_rope.config.values import Values
 from torch_rope.scaling import NTK, DynamicNTK, Linear, Llama3, LongRoPE, Proportional, Scaling, YaRN
 
+_RULE_KEYS = (
+    *("factor", "attention_factor", "beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim"),
+    *("short_factor", "long_factor", "short_mscale", "long_mscale"),
+)
+
 
 def rope_type(rope: Values, values: Values) -> str:
     name = rope.get("rope_type", "default")
@@ -16,11 +21,17 @@ def rope_type(rope: Values, values: Values) -> str:
 def read_scaling(rope: Values, values: Values) -> Scaling | None:
     name = rope_type(rope, values)
     if name not in _READERS:
-        raise rope.refusal("rope_type", f"is not a known scaling rule ({', '.join(_READERS)})")
+        raise rope.refusal(
+            "rope_type",
+            f"is not a known scaling rule ({', '.join(_READERS)}), so only the model's code defines it",
+        )
     if name == "default" and rope.has("factor") and not rope.has("rope_type"):
         raise rope.refusal("factor", "has no rope_type to say how it scales")
     if name not in ("default", "yarn") and values.family.get("scales_softmax") and rope.get("mscale_all_dim"):
         raise rope.refusal("mscale_all_dim", f"scales the softmax, which only 'yarn' can, not {name!r}")
+    if name == "default" and rope.has("rope_type"):
+        rope.accept(*_RULE_KEYS)  # a rule that was switched off leaves its keys behind
+    rope.accept("low_freq_factor", "high_freq_factor")  # and so does Llama 3's, when another replaces it
     return _READERS[name](rope, values)
 
 
@@ -38,6 +49,7 @@ def _factor_or_ratio(rope: Values, values: Values) -> float:
 
 def _dynamic(rope: Values, values: Values) -> Scaling:
     if values.family.get("static_alpha") and rope.optional_number("alpha"):
+        rope.accept(*_RULE_KEYS)  # Hunyuan's files list YaRN's keys too
         return NTK(rope.number("alpha"))
     return DynamicNTK(rope.number("factor"), values.integer("max_position_embeddings"))
 

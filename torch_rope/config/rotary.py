@@ -7,21 +7,24 @@ from torch_rope._core.checks import check_int, check_number
 from torch_rope.config.description import Recipe
 from torch_rope.config.draft import Draft
 from torch_rope.config.rope_types import read_scaling, rope_type
-from torch_rope.config.values import Values
+from torch_rope.config.unread import BUILD_IT
+from torch_rope.config.values import Values, is_number
 from torch_rope.encodings.base import MAX_HEAD_DIM
 from torch_rope.positions import mrope_axes
 from torch_rope.scaling import LongRoPE, Scaling
 
 _PARTIAL = "partial_rotary_factor"
-_NOT_THE_ENCODINGS = {
-    "llama_4_scaling_beta": "llama_4_scaling_beta scales queries by position; the attention must do that",
-    "attn_factor": "attn_factor is ignored, as in transformers; the key that it reads is attention_factor",
-}
+_QUERY_SCALING = "llama_4_scaling_beta"
+_AXES_KEYS = ("mrope_section", "xdrope_section", "mrope_interleaved", "interleaved")
+# No rule has to read these: lengths, and a flag of the first YaRN checkpoints that their static rule ignores.
+_INERT_KEYS = ("original_max_position_embeddings", "max_position_embeddings", "finetuned")
 
 
 def rotary_recipe(values: Values, rope: Values, overrides: Mapping[str, Any]) -> Recipe:
     family, draft = values.family, Draft("rotary", overrides)
-    draft.notes += [note for key, note in _NOT_THE_ENCODINGS.items() if rope.get(key)]
+    draft.notes += family.get("notes", ())
+    if rope.get(_QUERY_SCALING):
+        draft.notes.append(f"{_QUERY_SCALING} scales queries by position; the attention must do that")
 
     head_dim = draft.settle("head_dim", lambda: head_width(values), _head_origin(values))
     check_int("head_dim", head_dim, minimum=2, maximum=MAX_HEAD_DIM)
@@ -40,6 +43,8 @@ def rotary_recipe(values: Values, rope: Values, overrides: Mapping[str, Any]) ->
     draft.settle("scaling", lambda: _scaling(values, rope, width), rope.origin("rope_type"))
     if "mrope" in family:
         draft.settle("axes", lambda: _axes(values, rope, pairs), rope.origin("mrope_section"))
+    elif "axes" not in overrides and (key := next(filter(rope.get, _AXES_KEYS), None)):
+        raise rope.refusal(key, f"is not read by this family, which has one position axis; {BUILD_IT}")
 
     if width % 2 and "rotary_dim" not in overrides:
         # transformers rotates one more channel, and keeps the odd width in the exponent.
@@ -97,6 +102,8 @@ def _rotary_width(values: Values, rope: Values, head_dim: int, draft: Draft) -> 
     elif rope.get(_PARTIAL, 1) != 1:
         if name != "default":
             raise rope.refusal(_PARTIAL, "shortens the scaled tables, but this family rotates whole heads")
+        if values.has("auto_map"):
+            raise rope.refusal(_PARTIAL, "has no effect in transformers, but this model has code of its own")
         draft.notes.append(f"{_PARTIAL} is ignored: this family rotates whole heads")
     if width % 2 and (width == head_dim or name != "default"):
         raise ValueError(f"{width} of a head's {head_dim} channels would rotate, and rotation takes pairs")
@@ -116,11 +123,18 @@ def _scaling(values: Values, rope: Values, width: int) -> Scaling | None:
         for key in ("short_factor", "long_factor"):
             if (count := len(rope.items(key))) != width // 2:
                 raise rope.refusal(key, f"has {count} values and needs one for each of {width // 2} pairs")
+    rope.accept("rope_theta", _PARTIAL, *_AXES_KEYS, *_INERT_KEYS)
+    for key, value in rope.stated.items():
+        if key not in rope.read and value is not None and not (is_number(value) and value == 1):
+            raise rope.refusal(key, f"is not read by rope_type={rope_type(rope, values)!r}")
     return scaling
 
 
 def _axes(values: Values, rope: Values, pairs: int) -> tuple[int, ...]:
     pattern = values.family["mrope"]
+    for key in ("mrope_interleaved", "interleaved"):
+        if rope.has(key) and pattern == "chunked" and rope.flag(key):
+            raise rope.refusal(key, "is not read by this family, where each axis has a run of pairs")
     if pattern == "two_axes":
         return tuple(pair % 2 for pair in range(pairs))
     rope.defaults["mrope_section"] = values.family.get("mrope_section")

@@ -5,11 +5,14 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Protocol
 
 from torch_rope._core.checks import import_extra
 
 MAX_CONFIG_BYTES = 16 * 2**20
+# An adapter's file is found so that it can be refused as what it is.
+_FILE_NAMES = ("config.json", "params.json", "adapter_config.json")
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?(?<!\.json)")
 
 
@@ -50,25 +53,53 @@ def preset_folder() -> Path:
 
 def _locate(source: str | os.PathLike) -> Path:
     path = os.path.expanduser(source)
-    file = os.path.join(path, "config.json") if os.path.isdir(path) else path
-    if os.path.exists(file):
+    files = [os.path.join(path, name) for name in _FILE_NAMES] if os.path.isdir(path) else [path]
+    if file := next(filter(os.path.exists, files), None):
         return Path(file)
     if isinstance(source, str) and source.lower() in presets():
         return preset_folder() / f"{source.lower()}.json"
-    if file != path:
-        raise FileNotFoundError(f"source={path!r} is a folder with no config.json; name the file itself")
+    if os.path.isdir(path):
+        raise FileNotFoundError(
+            f"source={path!r} is a folder with no config.json or params.json; name the file itself"
+        )
     missing = f"source={path!r} is not a file, a folder or a preset ({', '.join(presets())})"
     if not (isinstance(source, str) and _HUB_ID.fullmatch(source)):
         raise FileNotFoundError(missing)
     try:
-        hub = import_extra("huggingface_hub", "hf")
+        hub, errors = (import_extra(name, "hf") for name in ("huggingface_hub", "huggingface_hub.errors"))
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(f"{missing}. If it is a Hub id: {error}") from error
-    try:
-        return Path(hub.hf_hub_download(source, "config.json"))
-    except Exception as error:  # the client's network errors share no other base class
-        reason = str(error).strip().partition("\n")[0]
-        raise FileNotFoundError(f"{missing}, and the Hub gave no config.json for it: {reason}") from error
+    for name in _FILE_NAMES:
+        try:
+            return Path(hub.hf_hub_download(source, name))
+        except Exception as error:  # the client's network errors share no other base class
+            if problem := _hub_problem(error, errors):
+                raise FileNotFoundError(f"{missing}, and {problem}") from error
+    raise FileNotFoundError(
+        f"source={path!r} is a Hub repository with no config.json or params.json at its top"
+    )
+
+
+def _hub_problem(error: Exception, errors: ModuleType) -> str | None:
+    """What kept the Hub from giving a file; None if the repository just lacks it."""
+    if isinstance(error, errors.GatedRepoError):
+        return "its Hub repository is gated; ask for access on the model's page, then run `hf auth login`"
+    if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
+        return None
+    # The client reports most failures as a file that its cache lacks, with the real one as the cause.
+    cause = (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    if status == 403 or "Invalid credentials" in str(cause):
+        return f"the Hub refused your token (status {status}); run `hf auth login` with one that may read it"
+    if status in (401, 404):  # the Hub tells a visitor nothing about private repositories
+        return (
+            "its Hub repository was not found: it does not exist, or is private; check the name, "
+            "or run `hf auth login`"
+        )
+    reason = str(cause).strip().partition("\n")[0]
+    if isinstance(error, errors.HFValidationError):
+        return f"it is not a valid Hub id: {reason}"
+    return f"the Hub could not be reached ({reason}); check the connection, or pass a local copy"
 
 
 def _read_file(path: Path) -> Mapping[str, Any]:

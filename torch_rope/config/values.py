@@ -28,25 +28,36 @@ class Values:
         self.defaults = dict(self.family.get("defaults", {}))
         self.model_type = model_type
         self.stack = stack
+        self.read: set[str] = set()  # the names that were looked up
+        self.record: Mapping[str, Any] = {}  # our own entry, in a model that we changed
+        self.outer: Mapping[str, Any] = {}  # the top level, if this is a composite's language model
+
+    def amend_family(self, **facts: Any) -> None:
+        self.family = {**self.family, **facts}
+
+    def accept(self, *keys: str) -> None:
+        """Count these keys as read: their meaning is known, and they have no effect here."""
+        self.read.update(keys)
 
     def changed(self, changes: Mapping[str, Any]) -> "Values":
         values = Values({**self.stated, **changes}, self.family, self.model_type, self.stack)
-        values.defaults = self.defaults
+        values.defaults, values.read = self.defaults, self.read
         return values
 
-    def _names(self, key: str) -> list[str]:
+    def names(self, key: str) -> list[str]:
         alias = self.family.get("aliases", {}).get(key)
         return self.family.get("spellings", {}).get(key, [key, alias] if alias else [key])
 
     def spelling(self, key: str) -> str | None:
         """The name under which the file gives this key a value other than null."""
-        return next((name for name in self._names(key) if self.stated.get(name) is not None), None)
+        self.accept(key, *self.names(key))
+        return next((name for name in self.names(key) if self.stated.get(name) is not None), None)
 
     def has(self, *keys: str) -> bool:
         return any(map(self.spelling, keys))
 
     def is_null(self, key: str) -> bool:
-        return not self.has(key) and any(name in self.stated for name in self._names(key))
+        return not self.has(key) and any(name in self.stated for name in self.names(key))
 
     def origin(self, *keys: str) -> str:
         return "file" if self.has(*keys) else "family"
@@ -55,7 +66,7 @@ class Values:
         if name := self.spelling(key):
             return self.stated[name]
         return next(
-            (self.defaults[name] for name in (*self._names(key), key) if name in self.defaults), fallback
+            (self.defaults[name] for name in (*self.names(key), key) if name in self.defaults), fallback
         )
 
     def refusal(self, key: str, rule: str) -> ValueError:
@@ -66,7 +77,7 @@ class Values:
     def number(self, key: str, fallback: float | None = None) -> float:
         value = self.get(key, fallback)
         if not is_number(value) or not 1 / _LARGEST <= value <= _LARGEST:
-            raise self.refusal(key, "must be a positive number, at most 2**53")
+            raise self.refusal(key, "must be a positive number, from 2**-53 to 2**53")
         return float(value)
 
     def optional_number(self, key: str) -> float | None:

@@ -1,0 +1,117 @@
+"""Read the `torch_rope` entry that `swap` and `extend_context` leave in a config.
+
+It beats every other key: those describe the model as it was before the change.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from torch_rope import scaling
+from torch_rope.config.build import build, check_overrides
+from torch_rope.config.description import Layer, Recipe
+from torch_rope.config.layers import SLIDING, has_window
+from torch_rope.config.values import Values, brief
+from torch_rope.encodings import PositionEncoding
+
+KEY = "torch_rope"
+VERSION = 1
+RULES: dict[str, Any] = {
+    name: rule for name in scaling.__all__ if dataclasses.is_dataclass(rule := getattr(scaling, name))
+}
+_KINDS = ("rotary", "sinusoidal")
+_METHODS = ("rectified", "yarn", "dynamic", "ntk", "linear")
+_LEARNED_NOTE = "the frequencies are learned; these are the initial ones, and the checkpoint has the rest"
+
+
+def read_record(entry: Any) -> dict[str, Any]:
+    """A config's entry without its version; empty for None, which is a model that was never changed."""
+    if entry is None:
+        return {}
+    version = entry.get("version") if isinstance(entry, Mapping) else entry
+    if not isinstance(entry, Mapping) or version != VERSION:
+        raise ValueError(
+            f"the config's {KEY!r} entry has version {brief(version)}, and this release reads version "
+            f"{VERSION}; upgrade torch-rope"
+        )
+    context = Values(Values(entry).mapping("context"))
+    if context.stated and context.get("method") not in _METHODS:
+        raise ValueError(
+            f"the config's {KEY!r} entry has method={brief(context.get('method'))}, and this release reads "
+            f"{', '.join(_METHODS)}; upgrade torch-rope"
+        )
+    return {key: value for key, value in entry.items() if key != "version" and value is not None}
+
+
+def is_rectified(record: Mapping[str, Any]) -> bool:
+    return bool(record.get("context", {}).get("method") == "rectified")
+
+
+def stored_encoding(plain: Any) -> PositionEncoding:
+    """Build a record's `encoding`."""
+    return build(stored_recipe(plain, {}))
+
+
+def stored_recipe(plain: Any, overrides: Mapping[str, Any]) -> Recipe:
+    """A record's `encoding`, with the caller's overrides."""
+    try:
+        settings = dict(plain)
+        if (kind := settings.pop("kind", None)) not in _KINDS:
+            raise ValueError(f"kind={brief(kind)} must be one of {', '.join(_KINDS)}")
+        if settings.get("scaling") is not None:
+            settings["scaling"] = stored_scaling(settings["scaling"])
+        build(Recipe(kind, settings, {}))  # the constructor has the checks
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ValueError(f"the config's {KEY!r} entry does not describe an encoding: {error}") from error
+    check_overrides(kind, overrides)
+    if "theta" in overrides and settings.get("frequencies") and "frequencies" not in overrides:
+        raise ValueError(
+            f"theta={brief(overrides['theta'])} has no effect: the config's {KEY!r} entry lists the "
+            "frequencies; pass frequencies="
+        )
+    origins = dict.fromkeys(settings, "record") | dict.fromkeys(overrides, "override")
+    notes = (_LEARNED_NOTE,) if settings.get("learnable") else ()
+    return Recipe(kind, {**settings, **overrides}, origins, notes)
+
+
+def stored_scaling(plain: Any) -> scaling.Scaling:
+    """A rule from its name and arguments.
+
+    >>> stored_scaling({"rule": "Linear", "factor": 2.0})
+    Linear(factor=2.0)
+    """
+    name = plain.get("rule") if isinstance(plain, Mapping) else None
+    if not isinstance(name, str) or name not in RULES:
+        raise ValueError(f"scaling={brief(plain)} must have a 'rule' that is one of {', '.join(RULES)}")
+    rule: scaling.Scaling = RULES[name](**{key: value for key, value in plain.items() if key != "rule"})
+    return rule
+
+
+def reveal_theta(values: Values) -> None:
+    """Put the number back wherever the saved file has text in its place, to stop other loaders."""
+    if "rope_theta" not in values.record:
+        return
+    theta = {"rope_theta": values.record["rope_theta"]}
+    values.stated |= dict.fromkeys(values.names("rope_theta"), theta["rope_theta"])
+    for key in ("rope_parameters", "rope_scaling"):
+        if "rope_theta" in values.mapping(key):
+            values.stated[key] = {**values.mapping(key), **theta}
+
+
+def rectified_layer(layer: Layer, values: Values) -> Layer:
+    """The layer as `extend_context` left it. One that looks no further than the trained length is plain."""
+    context = Values(values.record["context"])
+    folding = {"window": context.integer("window"), "start": context.integer("trained_length")}
+    reach = _attention_window(layer.type, values)
+    if layer.recipe is None or (reach is not None and reach <= folding["start"]):
+        return layer
+    origins = layer.recipe.origins | dict.fromkeys(folding, "record")
+    recipe = Recipe("rectified", layer.recipe.settings | folding, origins, layer.recipe.notes)
+    return dataclasses.replace(layer, recipe=recipe)
+
+
+def _attention_window(layer_type: str, values: Values) -> int | None:
+    if layer_type == "chunked_attention":
+        return values.integer("attention_chunk_size")
+    slides = layer_type == SLIDING or not values.has("layer_types")
+    return values.integer("sliding_window") if slides and has_window(values) else None
