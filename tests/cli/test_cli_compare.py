@@ -128,3 +128,10 @@ def test_bad_settings(shell, run, arguments, cause):
 def test_cuda_agrees_with_the_cpu():
     on_cpu, on_gpu = (compare(TEXT, SMALL, device=device)["loss"] for device in ("cpu", "cuda"))
     assert all(on_gpu[name][0] == pytest.approx(on_cpu[name][0], abs=0.02) for name in on_cpu)
+
+
+def test_a_whole_number_may_have_an_exponent(shell):
+    changes = ["steps=1e1", "multiples=[1.0]", 'encodings=["none"]', "length=8", "held_out_bytes=1e3"]
+    result = shell.json("compare", "--no-plot", *(part for each in changes for part in ("--set", each)))
+    assert (result["settings"]["steps"], result["lengths"], result["scored_bytes"]) == (10, [8], 1000)
+    assert "steps=1.5" in shell.error("compare", "--no-plot", "--set", "steps=1.5")

@@ -71,9 +71,34 @@ def test_yarn_shows_its_attention_factor():
 
 
 def test_an_unknown_family_is_settled_by_an_override_and_stays_text(shell):
-    Path("config.json").write_text(json.dumps(LLAMA | {"model_type": "new\x1b[2J\n"}))
+    Path("config.json").write_text(json.dumps(LLAMA | {"model_type": "new\x1b[2J\n", "rope_theta": 1e4}))
     assert "interleaved=" in shell.error("inspect", ".")
     assert r"new\x1b[2J\n" in shell.output("inspect", ".", "--set", "interleaved=true")
+
+
+def test_set_takes_whole_numbers_in_any_spelling_and_a_scaling_rule(shell):
+    rule = 'scaling={"rule": "Linear", "factor": 2}'
+    [layer] = shell.json("inspect", "qwen3-8b", "--set", "rotary_dim=6.4e1", "--set", rule)["layers"]
+    assert layer["settings"]["rotary_dim"] == 64
+    assert layer["waves"]["wavelengths"][1] == pytest.approx(2 * plain_wavelengths(1e6, 64)[-1])
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("gpt2-rotary", ["encoding rotary", "head_dim 8 torch_rope entry"]),
+        ("llama-interleaved", ["interleaved true: channel 2i pairs with 2i + 1 torch_rope entry"]),
+        ("llama-rectified", ["encoding rectified", "window 4 torch_rope entry", "theta 10,000 file"]),
+        ("vit-rotary", ["axes 2 + 2 pairs torch_rope entry"]),
+        ("vit-sinusoidal", ["encoding sinusoidal", "num_axes 2 torch_rope entry"]),
+    ],
+)
+def test_a_changed_model_shows_the_encoding_in_its_record(shell, name, expected):
+    folder = Path(__file__).parents[1] / "released" / "0.2.0" / "models" / name
+    assert set(expected) <= {" ".join(line.split()) for line in shell.output("inspect", folder).splitlines()}
+    pytest.importorskip("matplotlib")
+    shell.output("plot", folder)
+    assert Path("encoding.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(
@@ -83,8 +108,13 @@ def test_an_unknown_family_is_settled_by_an_override_and_stays_text(shell):
         (["broken.json"], "not valid JSON"),
         (["qwen3-8b", "--set", "theta"], "a JSON value"),
         (["qwen3-8b", "--set", "theta=-1"], "theta=-1"),
+        (["qwen3-8b", "--set", "theta=1e-320"], "theta=1e-320 must be"),
+        (["qwen3-8b", "--set", "theta=" + "9" * 400], "2**53"),
+        (["qwen3-8b", "--set", "frequencies=" + "[" * 3000 + "]" * 3000], "frequencies"),
+        (["qwen3-8b", "--set", 'scaling={"factor": 2}'], "'rule' that is one of"),
         (["qwen3-8b", "--set", "base=1"], "base= is not an argument"),
     ],
+    ids=lambda value: str(value)[:40],
 )
 def test_bad_input(shell, arguments, cause):
     Path("broken.json").write_text("{")

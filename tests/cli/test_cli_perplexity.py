@@ -65,11 +65,11 @@ def test_every_window_starts_as_the_tokenizer_would_start_it(tmp_path):
     assert result["loss"]["none"][0] == pytest.approx(loss_of(llama(), window), abs=1e-4)
 
 
-def test_a_model_saved_with_an_extension_is_measured_from_its_original(tmp_path):
+def test_a_model_saved_with_an_extension_is_measured_as_it_was_saved(tmp_path):
     extend_context(model := llama(), 32, method="linear")
-    folders = saved(model, tmp_path / "extended"), saved(llama(), tmp_path / "original")
-    extended, original = (perplexity(folder, TEXT, methods=["yarn"], scored=SCORED) for folder in folders)
-    assert extended == original
+    result = perplexity(saved(model, tmp_path), TEXT, methods=[], scored=SCORED)
+    assert result["lengths"] == [32, 64, 128]
+    assert result["loss"]["none"][0] == pytest.approx(loss_of(model, IDS[96:128]), abs=1e-4)
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ def run(shell):
 
 def test_a_method_that_does_not_fit_is_unavailable_with_its_reason(shell, run):
     pytest.importorskip("matplotlib")
-    saved(llama(rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}), "model")
+    saved(llama(rope_scaling={"rope_type": "linear", "factor": 2.0}), "model")
     lines = shell.output(*run[:-1], "--methods", "yarn", "rectified").splitlines()
     assert lines[4].split() == ["yarn", *["unavailable"] * 3] and "unavailable" not in lines[5]
     assert lines[6].startswith("yarn: ") and "Linear" in lines[6]

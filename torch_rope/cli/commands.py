@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from torch_rope import __version__
 from torch_rope._core.checks import import_extra
-from torch_rope.cli.comparison import compare, default_settings, read_settings
+from torch_rope.cli.comparison import compare, default_settings, read_settings, with_whole_numbers
 from torch_rope.cli.demonstration import demo
 from torch_rope.cli.evaluation import perplexity
 from torch_rope.cli.figures import plot_losses
@@ -17,11 +17,13 @@ from torch_rope.cli.inspection import format_inspection, inspect_config
 from torch_rope.cli.plotting import plot_config
 from torch_rope.cli.terminal import printable, table
 from torch_rope.config import presets
+from torch_rope.config.record import stored_scaling
+from torch_rope.config.values import Values, brief, is_number
 from torch_rope.integrations.context import METHODS
 from torch_rope.integrations.hf import import_transformers
 
 # torch reports memory that it cannot allocate as a RuntimeError.
-_REFUSALS = (ValueError, TypeError, OSError, ImportError, RuntimeError, MemoryError)
+_REFUSALS = (ValueError, TypeError, OSError, ImportError, RuntimeError, MemoryError, ArithmeticError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,13 +48,23 @@ def _demo(arguments: Namespace) -> None:
 
 
 def _inspect(arguments: Namespace) -> None:
-    facts = inspect_config(arguments.source, stack=arguments.stack, **dict(arguments.set))
+    facts = inspect_config(arguments.source, stack=arguments.stack, **_overrides(arguments))
     print(json.dumps(facts) if arguments.json else format_inspection(facts))
 
 
 def _plot(arguments: Namespace) -> None:
-    options = {"layer": arguments.layer, "stack": arguments.stack, **dict(arguments.set)}
+    options = {"layer": arguments.layer, "stack": arguments.stack, **_overrides(arguments)}
     print(f"Wrote {printable(plot_config(arguments.source, arguments.output, **options))}")
+
+
+def _overrides(arguments: Namespace) -> dict[str, Any]:
+    overrides = {name: with_whole_numbers(value) for name, value in arguments.set}
+    for name, value in overrides.items():
+        if is_number(value) and value > 0:
+            Values(overrides).number(name)  # the range that a file's numbers have, in which nothing overflows
+    if overrides.get("scaling") is not None:
+        overrides["scaling"] = stored_scaling(overrides["scaling"])
+    return overrides
 
 
 def _compare(arguments: Namespace) -> None:
@@ -193,7 +205,7 @@ def _setting(text: str) -> tuple[str, Any]:
     name, _, value = text.partition("=")
     try:
         return name, json.loads(value)
-    except ValueError:
+    except (ValueError, RecursionError):
         raise ArgumentTypeError(
-            f"{text!r} must be a name, '=' and a JSON value such as 2, true or [\"rotary\"]"
+            f"{brief(text)} must be a name, '=' and a JSON value such as 2, true or [\"rotary\"]"
         ) from None

@@ -82,11 +82,26 @@ def read_settings(path: FilePath) -> dict[str, Any]:
     return parse_object(read_text(path, _MAX_SETTINGS_CHARACTERS), path, "settings are a JSON object")
 
 
+def with_whole_numbers(value: Any) -> Any:
+    """JSON has one type of number, so 1e3 and 64.0 are as whole as 1000 and 64.
+
+    >>> with_whole_numbers([1e3, 0.5])
+    [1000, 0.5]
+    """
+    if isinstance(value, list):
+        return [_whole(item) for item in value]
+    return _whole(value)
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
+
+
 def _checked(changes: Mapping[str, Any]) -> dict[str, Any]:
     defaults = default_settings()
     if unknown := [name for name in changes if name not in defaults]:
         raise ValueError(f"{brief(unknown[0])} is not a setting; the settings are {', '.join(defaults)}")
-    settings = {**defaults, **changes}
+    settings = defaults | {name: with_whole_numbers(value) for name, value in changes.items()}
     for name, (minimum, maximum) in _RANGES.items():
         check_int(name, settings[name], minimum, maximum)
     for name in ("learning_rate", "table_learning_rate"):

@@ -13,6 +13,7 @@ from torch_rope._core.checks import check_int
 from torch_rope.cli import terminal
 from torch_rope.cli.files import FilePath, python_reference
 from torch_rope.cli.training import check_device
+from torch_rope.config.record import KEY, read_record
 from torch_rope.integrations import extend_context, load_pretrained
 from torch_rope.integrations.context import METHODS
 from torch_rope.integrations.hf import import_transformers
@@ -44,8 +45,9 @@ def perplexity(
     check_int("passages", passages)
     lengths = sorted({check_int("a length", length, minimum=2) for length in lengths or ()})
     loaded, tokenizer = _load(model, check_device(device))
-    # This refuses a model that is not rotary, and takes off an extension that it was saved with.
-    extend_context(loaded, 1, trained_length=trained_length)
+    # An extension that the model was saved with is part of it, and shows that it is rotary.
+    if "context" not in read_record(getattr(loaded.config, KEY, None)):
+        extend_context(loaded, 1, trained_length=trained_length)  # only refuses a model that is not
     trained = trained_length or loaded.config.get_text_config().max_position_embeddings
     lengths = lengths or [trained * multiple for multiple in _DEFAULT_MULTIPLES]
     check_int("scored", scored, maximum=lengths[0] - 1)

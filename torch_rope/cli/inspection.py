@@ -13,7 +13,7 @@ from torch_rope.config import Source
 from torch_rope.config.loader import describe_values, read_values
 from torch_rope.scaling import Scaling
 
-_ORIGINS = {"file": "file", "family": "family default", "override": "override"}
+_ORIGINS = {"file": "file", "family": "family default", "record": "torch_rope entry", "override": "override"}
 _DERIVED = "derived"
 
 
@@ -76,14 +76,15 @@ def layer_title(layer_type: str, indices: list[int], distinct_layers: int) -> st
 
 
 def _model_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
-    yield "model type", facts["model_type"] or "not given; read as Llama", ""
+    yield "model type", facts["model_type"] or "not given", ""
     yield "encoding", facts["kind"].replace("_", " "), ""
     if facts["depth"]:
         yield "layers", _text(facts["depth"]), _ORIGINS[facts["origins"]["depth"]]
     if facts["max_length"]:
         yield "longest context", _text(facts["max_length"]), _ORIGINS[facts["origins"]["max_length"]]
     if facts["trained_length"] != facts["max_length"]:
-        yield "trained length", _text(facts["trained_length"]), "scaling rule"
+        origin = _ORIGINS["record"] if facts["kind"] == "rectified" else "scaling rule"
+        yield "trained length", _text(facts["trained_length"]), origin
 
 
 def _layer_rows(layer: dict[str, Any], trained_length: int | None) -> Iterator[tuple[str, str, str]]:
@@ -112,8 +113,8 @@ def _layer_rows(layer: dict[str, Any], trained_length: int | None) -> Iterator[t
 
 def _setting_text(name: str, layer: dict[str, Any]) -> str:
     settings, value = layer["settings"], layer["settings"][name]
-    if name == "interleaved" and layer["kind"] == "rotary":
-        half = (settings["rotary_dim"] or settings["head_dim"]) // 2
+    if name == "interleaved" and layer["kind"] in ("rotary", "rectified"):
+        half = (settings.get("rotary_dim") or settings["head_dim"]) // 2
         return "true: channel 2i pairs with 2i + 1" if value else f"false: channel i pairs with i + {half}"
     if name == "axes" and value:
         return " + ".join(str(count) for _, count in sorted(Counter(value).items())) + " pairs"

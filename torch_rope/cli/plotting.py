@@ -37,9 +37,13 @@ def plot_config(
     description = describe(source, stack=stack, **overrides)
     rows = _rows(description, layer)
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else description.model_type
-    width = 12 if description.kind in ("rotary", "sinusoidal") else 7
+    width = 12 if description.kind in ("rotary", "rectified", "sinusoidal") else 7
     figure = new_figure(width, 0.3 + 3.7 * len(rows), name)
     for row, (title, recipe) in zip(figure.subfigures(len(rows), squeeze=False)[:, 0], rows, strict=True):
+        if recipe.kind == "rectified":
+            title += ": rectified; from token {start:,} on, distances stop at {window:,}".format(
+                **recipe.settings
+            )
         row.suptitle(title, fontsize=10, color=GREY, parse_math=False, usetex=False)
         _draw(row, recipe, description)
     return save(figure, output)
@@ -65,7 +69,8 @@ def _draw(row: "SubFigure", recipe: Recipe, description: Description) -> None:
     if waves := waves_of(recipe, description):
         left, middle, right = row.subplots(1, 3)
         _draw_wavelengths(left, waves, description)
-        _draw_decay(middle, waves, description.max_length or _DEFAULT_REACH)
+        # A rectified layer never turns further than it does within the trained length.
+        _draw_decay(middle, waves, recipe.settings.get("start") or description.max_length or _DEFAULT_REACH)
         _draw_table(right, waves)
     elif recipe.kind == "alibi":
         _draw_slopes(row.subplots(), ALiBi(**recipe.settings))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_rope.config import Description, Recipe
+from torch_rope.config.build import rotary_settings
 from torch_rope.encodings import RotaryEmbedding, SinusoidalEmbedding
 
 
@@ -26,13 +27,13 @@ class Waves:
 
 def waves_of(recipe: Recipe | None, description: Description) -> Waves | None:
     """None for an encoding that has no frequencies."""
-    if recipe is None or recipe.kind not in ("rotary", "sinusoidal"):
+    if recipe is None or recipe.kind not in ("rotary", "rectified", "sinusoidal"):
         return None
     if recipe.kind == "sinusoidal":
         plain = SinusoidalEmbedding(**recipe.settings).frequencies()
         return Waves(plain, plain, plain)
-    rope = RotaryEmbedding(**recipe.settings)
-    unscaled: dict[str, Any] = recipe.settings | {"scaling": None}
+    rope = RotaryEmbedding(**rotary_settings(recipe))
+    unscaled: dict[str, Any] = rotary_settings(recipe) | {"scaling": None}
     plain = RotaryEmbedding(**unscaled).frequencies()
     # A dynamic rule starts at the config's maximum, and is meant to reach `factor` times as far.
     length = description.max_length
