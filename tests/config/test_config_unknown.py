@@ -88,6 +88,7 @@ def test_a_key_that_went_unread_names_the_argument_that_it_is_about(config, caus
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
+        (NOMIC | {"rotary_scaling_factor": 2, "rope_parameters": YARN}, "contradicts"),
         ({"model_type": "llama", "dim": 2048, "n_heads": 32}, "dim=2048"),
         (LLAMA | {"rope_scaling": {"rope_type": "default", "mrope_section": [8, 12, 12]}}, "mrope_section"),
         ({"model_type": "qwen2_vl_text", "rope_scaling": {"mrope_interleaved": True}}, "mrope_interleaved"),
@@ -102,6 +103,11 @@ def test_other_keys_that_would_be_dropped(config, cause):
 def test_an_unknown_family_has_no_default_theta():
     with pytest.raises(ValueError, match="pass theta="):
         from_config(SIZES | {"model_type": "new", "position_embedding_type": "rope"}, interleaved=False)
+
+
+def test_attention_does_not_drop_the_scaling_of_queries():
+    with pytest.raises(ValueError, match="llama_4_scaling_beta"):
+        Attention.from_config(LLAMA | {"rope_scaling": YARN | {"llama_4_scaling_beta": 0.1}})
 
 
 def test_attention_refuses_what_from_config_does():

@@ -1,13 +1,16 @@
 """From a model's config to the encoding that the model was trained with, or a clear refusal."""
 
 from torch_rope.config.attention import attention_from_config, latent_attention_from_config
-from torch_rope.config.description import Description, Layer, Recipe
+from torch_rope.config.description import Description, LayerDescription, Recipe
 from torch_rope.config.loader import describe, from_config, rotary_from_config
 from torch_rope.config.source import Source, presets
+
+Layer = LayerDescription  # its name in 0.2.0
 
 __all__ = [
     "Description",
     "Layer",
+    "LayerDescription",
     "Recipe",
     "Source",
     "attention_from_config",

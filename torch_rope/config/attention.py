@@ -7,7 +7,7 @@ from torch_rope.config.build import build
 from torch_rope.config.families import family_table
 from torch_rope.config.layers import FULL, SLIDING, has_window
 from torch_rope.config.loader import describe_values, read_values
-from torch_rope.config.rotary import head_width
+from torch_rope.config.rotary import QUERY_SCALING, head_width
 from torch_rope.config.source import Source
 from torch_rope.config.values import Values, brief, is_number
 
@@ -26,9 +26,11 @@ def attention_from_config(source: Source, *, layer: int | str = 0) -> Attention:
             f"Attention would not reproduce model_type={brief(values.model_type)}; {_USE_THE_ENCODING}. "
             f"It reproduces {known}"
         )
-    for key in (*options.get("unsupported", ()), "per_layer_config"):
-        if values.get(key):
-            raise values.refusal(key, f"is something that Attention does not do; {_USE_THE_ENCODING}")
+    rope = Values(values.mapping("rope_scaling") or values.mapping("rope_parameters"))
+    unsupported = [(values, key) for key in (*options.get("unsupported", ()), "per_layer_config")]
+    for place, key in [*unsupported, (rope, QUERY_SCALING)]:
+        if place.get(key):
+            raise place.refusal(key, f"is something that Attention does not do; {_USE_THE_ENCODING}")
 
     description = describe_values(values, {})
     recipe = description.recipe(layer)

@@ -149,7 +149,18 @@ def nomic(values: Values) -> None:
         values.amend_family(reads_partial=True)
         values.stated["partial_rotary_factor"] = values.number("rotary_emb_fraction")
     if factor := values.optional_number("rotary_scaling_factor"):
-        values.stated["rope_scaling"] = {"rope_type": "dynamic", "factor": factor}
+        rope = Values(values.mapping("rope_scaling") or values.mapping("rope_parameters"))
+        if rope.number("factor", factor) != factor or rope.get("rope_type") not in (
+            None,
+            "default",
+            "dynamic",
+        ):
+            raise values.refusal("rotary_scaling_factor", "contradicts the rope dict; keep one of the two")
+        values.stated["rope_scaling"] = {
+            **values.mapping("rope_scaling"),
+            "rope_type": "dynamic",
+            "factor": factor,
+        }
         values.stated["max_position_embeddings"] = values.integer("max_trained_positions", 2048)
 
 

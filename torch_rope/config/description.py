@@ -24,7 +24,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerDescription:
     """A layer's type, and its recipe: None if it uses no positions.
 
     `rope_label` is the layer's key in `rope_parameters`. In nearly all families that is its type.
@@ -49,11 +49,11 @@ class Description:
     depth: int | None
     max_length: int | None
     trained_length: int | None
-    layers: tuple[Layer, ...]
+    layers: tuple[LayerDescription, ...]
 
-    def groups(self) -> list[tuple[Layer, list[int]]]:
+    def groups(self) -> list[tuple[LayerDescription, list[int]]]:
         """Each distinct layer, with the indices at which it occurs."""
-        groups: list[tuple[Layer, list[int]]] = []
+        groups: list[tuple[LayerDescription, list[int]]] = []
         for index, layer in enumerate(self.layers):
             indices = next((indices for known, indices in groups if known == layer), None)
             if indices is None:
@@ -78,7 +78,7 @@ class Description:
             )
         return chosen[0].recipe
 
-    def layer(self, index: int) -> Layer:
+    def layer(self, index: int) -> LayerDescription:
         last = None if self.depth is None else self.depth - 1
         index = check_int("layer", index, minimum=0, maximum=last)
         return self.layers[0 if self.depth is None else index]

@@ -6,7 +6,7 @@ from typing import Any
 from torch_rope.config.additive import ADDITIVE_READERS
 from torch_rope.config.build import build, check_overrides
 from torch_rope.config.config_rules import CONFIG_RULES
-from torch_rope.config.description import Description, Layer, Recipe
+from torch_rope.config.description import Description, LayerDescription, Recipe
 from torch_rope.config.draft import Draft
 from torch_rope.config.families import language_model
 from torch_rope.config.identify import check_format, check_unlisted
@@ -86,7 +86,7 @@ def describe_values(values: Values, overrides: Mapping[str, Any]) -> Description
     plans = _plans(values, types or [FULL])
     if "encoding" in values.record:
         recipe = stored_recipe(values.record["encoding"], overrides)
-        layers = [Layer(plan.type, plan.type, recipe if plan.rotates else None) for plan in plans]
+        layers = [LayerDescription(plan.type, plan.type, recipe if plan.rotates else None) for plan in plans]
     else:
         _check_answerable(values, kind, overrides)
         layers = _stock_layers(values, kind, plans, overrides)
@@ -139,12 +139,12 @@ def _plans(values: Values, types: list[str]) -> list[LayerPlan]:
 
 def _stock_layers(
     values: Values, kind: str, plans: list[LayerPlan], overrides: Mapping[str, Any]
-) -> list[Layer]:
+) -> list[LayerDescription]:
     if kind == "none":
-        return [Layer(FULL, FULL, None)]
+        return [LayerDescription(FULL, FULL, None)]
     if kind != "rotary":
         ADDITIVE_READERS[kind](values, draft := Draft(kind, overrides))
-        return [Layer(FULL, FULL, draft.finish())]
+        return [LayerDescription(FULL, FULL, draft.finish())]
     # Models have dozens of layers and two or three different ones.
     distinct = {repr(plan): plan for plan in plans}
     layers = {key: _rotary_layer(values, plan, overrides) for key, plan in distinct.items()}
@@ -153,9 +153,9 @@ def _stock_layers(
     return [layers[repr(plan)] for plan in plans]
 
 
-def _rotary_layer(values: Values, plan: LayerPlan, overrides: Mapping[str, Any]) -> Layer:
+def _rotary_layer(values: Values, plan: LayerPlan, overrides: Mapping[str, Any]) -> LayerDescription:
     label = values.family.get("rope_labels", {}).get(plan.type, plan.type)
     values = values.changed(plan.changes)
     rope = gather_rope(values, label) if plan.rotates else None
     recipe = rotary_recipe(values, rope.changed(plan.rope_changes), overrides) if rope else None
-    return Layer(plan.type, label, recipe)
+    return LayerDescription(plan.type, label, recipe)

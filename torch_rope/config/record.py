@@ -9,7 +9,7 @@ from typing import Any
 
 from torch_rope import scaling
 from torch_rope.config.build import build, check_overrides
-from torch_rope.config.description import Layer, Recipe
+from torch_rope.config.description import LayerDescription, Recipe
 from torch_rope.config.layers import SLIDING, has_window
 from torch_rope.config.values import Values, brief
 from torch_rope.encodings import PositionEncoding
@@ -98,7 +98,7 @@ def reveal_theta(values: Values) -> None:
             values.stated[key] = {**values.mapping(key), **theta}
 
 
-def rectified_layer(layer: Layer, values: Values) -> Layer:
+def rectified_layer(layer: LayerDescription, values: Values) -> LayerDescription:
     """The layer as `extend_context` left it. One that looks no further than the trained length is plain."""
     context = Values(values.record["context"])
     folding = {"window": context.integer("window"), "start": context.integer("trained_length")}

@@ -14,7 +14,7 @@ from torch_rope.positions import mrope_axes
 from torch_rope.scaling import LongRoPE, Scaling
 
 _PARTIAL = "partial_rotary_factor"
-_QUERY_SCALING = "llama_4_scaling_beta"
+QUERY_SCALING = "llama_4_scaling_beta"
 _AXES_KEYS = ("mrope_section", "xdrope_section", "mrope_interleaved", "interleaved")
 # No rule has to read these: lengths, and a flag of the first YaRN checkpoints that their static rule ignores.
 _INERT_KEYS = ("original_max_position_embeddings", "max_position_embeddings", "finetuned")
@@ -23,8 +23,8 @@ _INERT_KEYS = ("original_max_position_embeddings", "max_position_embeddings", "f
 def rotary_recipe(values: Values, rope: Values, overrides: Mapping[str, Any]) -> Recipe:
     family, draft = values.family, Draft("rotary", overrides)
     draft.notes += family.get("notes", ())
-    if rope.get(_QUERY_SCALING):
-        draft.notes.append(f"{_QUERY_SCALING} scales queries by position; the attention must do that")
+    if rope.get(QUERY_SCALING):
+        draft.notes.append(f"{QUERY_SCALING} scales queries by position; the attention must do that")
 
     head_dim = draft.settle("head_dim", lambda: head_width(values), _head_origin(values))
     check_int("head_dim", head_dim, minimum=2, maximum=MAX_HEAD_DIM)
