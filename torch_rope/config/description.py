@@ -11,8 +11,10 @@ from torch_rope.scaling import Scaling
 class Recipe:
     """How to build one encoding.
 
-    `settings` are its constructor's arguments. `origins` says who gave each: "file", "family" or
-    "override". `notes` are things in the file that the encoding does not cover.
+    `settings` are its constructor's arguments. `origins` says who gave each: "file", "family",
+    "record" (our own entry in the file) or "override". A "rectified" recipe has the arguments of the
+    `RotaryEmbedding`, and `window` and `start` for the `Rectified` around it.
+    `notes` are things in the file that the encoding does not cover.
     """
 
     kind: str
@@ -22,7 +24,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerDescription:
     """A layer's type, and its recipe: None if it uses no positions.
 
     `rope_label` is the layer's key in `rope_parameters`. In nearly all families that is its type.
@@ -37,8 +39,8 @@ class Layer:
 class Description:
     """A model's position encodings.
 
-    `kind` is rotary, learned, sinusoidal, alibi, relative_bias or none. `max_length` is the longest
-    context that the config claims; `trained_length` is the one before any scaling rule stretched it.
+    `kind` is rotary, rectified, learned, sinusoidal, alibi, relative_bias or none. `max_length` is the
+    longest context that the config claims; `trained_length` is the one before anything stretched it.
     If `depth` is None, the layers are all alike and `layers` has one entry.
     """
 
@@ -47,11 +49,11 @@ class Description:
     depth: int | None
     max_length: int | None
     trained_length: int | None
-    layers: tuple[Layer, ...]
+    layers: tuple[LayerDescription, ...]
 
-    def groups(self) -> list[tuple[Layer, list[int]]]:
+    def groups(self) -> list[tuple[LayerDescription, list[int]]]:
         """Each distinct layer, with the indices at which it occurs."""
-        groups: list[tuple[Layer, list[int]]] = []
+        groups: list[tuple[LayerDescription, list[int]]] = []
         for index, layer in enumerate(self.layers):
             indices = next((indices for known, indices in groups if known == layer), None)
             if indices is None:
@@ -76,7 +78,7 @@ class Description:
             )
         return chosen[0].recipe
 
-    def layer(self, index: int) -> Layer:
+    def layer(self, index: int) -> LayerDescription:
         last = None if self.depth is None else self.depth - 1
         index = check_int("layer", index, minimum=0, maximum=last)
         return self.layers[0 if self.depth is None else index]
