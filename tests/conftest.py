@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import tempfile
 
 import pytest
 import torch
@@ -11,6 +12,10 @@ import torch_rope
 HAS_CUDA = torch.cuda.is_available()
 if not HAS_CUDA:
     os.environ.setdefault("TRITON_INTERPRET", "1")
+# Compiled kernels are shared by the workers of one run, and kept out of the home folder.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _kernels = tempfile.TemporaryDirectory()
+    os.environ["NUMBA_CACHE_DIR"] = _kernels.name
 # That cache knows our operators by name and version, so it would hide a change to their code.
 torch._functorch.config.enable_autograd_cache = False
 

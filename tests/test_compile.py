@@ -54,6 +54,8 @@ def test_rotary_needs_two_graphs_for_a_dozen_lengths(name, ids):
             if ids
             else {"offset": seq}
         )
+        if rope.needs_grid:
+            options["positions"] = torch.randint(99, (2, 2, seq))
         leaves = [q, k, *rope.parameters(), *([norm.weight] if ids else [])]
         assert_same_with_gradients(compiled(q, k, **options), rope(q, k, **options), leaves)
     assert counter.frame_count <= 2
@@ -351,9 +353,11 @@ def test_exported_attention_takes_padding():
 @torch.no_grad()
 def test_exported_rotary_stays_exact(name):
     def inputs(seq):
-        return torch.randn(2, 4, seq, 16), torch.randn(2, 2, seq, 16), torch.randint(2**30, (2, seq))
+        return torch.randn(2, 4, seq, 16), torch.randn(2, 2, seq, 16), torch.randint(2**30, (*axes, 2, seq))
 
-    rope, far = ROTARY[name](), inputs(400)
+    rope = ROTARY[name]()
+    axes = [2] * rope.needs_grid
+    far = inputs(400)
     saved = io.BytesIO()
     torch.export.save(export(rope, inputs(5)), saved)
     program = torch.export.load(saved)

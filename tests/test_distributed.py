@@ -93,6 +93,25 @@ def check_fsdp_from_the_meta_device(rank, mesh):
         shard("learnable", mp_policy=MixedPrecisionPolicy(torch.bfloat16))(batches[rank])
 
 
+def check_fsdp_on_a_submodule(rank, mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    rope, x = tr.RotaryEmbedding(8, learnable=True), torch.randn(2, 6, 32)
+    latent = tr.LatentAttention(32, 4, encoding=rope, causal=True, kv_rank=8, rope_dim=8)
+    for block, names in ((make_block("learnable", torch.float32), "q_norm encoding"), (latent, "kv_b_proj")):
+        sharded = copy.deepcopy(block)
+        for name in names.split():
+            fully_shard(sharded.get_submodule(name), mesh=mesh)
+        outs = [each(x, cache=tr.KVCache()) for each in (sharded, block)]
+        assert_close(*outs)
+        for out in outs:
+            out.square().sum().backward()
+        grads = [
+            p.grad.full_tensor() if hasattr(p.grad, "full_tensor") else p.grad for p in sharded.parameters()
+        ]
+        assert_close(grads, [p.grad for p in block.parameters()], atol=1e-4, rtol=1e-4)
+
+
 def check_dtensor_rotary(rank, mesh):
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor
     from torch.distributed.tensor.debug import CommDebugMode
@@ -105,7 +124,13 @@ def check_dtensor_rotary(rank, mesh):
     norm, ids = torch.nn.RMSNorm(8), torch.randint(99, (2, 7))
     for rope in ropes:
         for placement in (Shard(0), Shard(1), Shard(2), Replicate()):
-            for options in ({"offset": 3}, {"positions": ids, "q_norm": norm, "k_norm": norm}):
+            for options in (
+                {"offset": 3},
+                {"positions": ids, "q_norm": norm, "k_norm": norm},
+                {"q_norm": norm},
+            ):
+                if rope.needs_grid:
+                    options["positions"] = torch.stack((ids, ids // 3))
                 whole = [torch.randn(2, heads, 7, 8, requires_grad=True) for heads in (4, 2)]
                 shards = [distribute_tensor(x.detach(), mesh, [placement]).requires_grad_() for x in whole]
                 with CommDebugMode() as traffic:

@@ -12,8 +12,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 
-def run(code, cwd=ROOT):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+def run(code, cwd=ROOT, **variables):
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
     command = [sys.executable, "-B", "-c", textwrap.dedent(code)]
     result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
@@ -87,3 +87,109 @@ def test_the_install_directory_is_never_written_to(tmp_path):
     finally:
         for path in files:
             path.chmod(0o755)
+
+
+BROKEN_NUMBA = {
+    "import fails": "sys.modules['llvmlite.binding'] = None",
+    "import interrupted": """
+        class Interrupt:
+            def find_spec(self, name, *args):
+                if name == "numba.core.decorators":
+                    sys.meta_path.remove(self)
+                    raise KeyboardInterrupt
+        sys.meta_path.insert(0, Interrupt())
+        try:
+            rope.rotate(x)
+        except KeyboardInterrupt:
+            pass
+    """,
+    "no JIT": "os.environ['NUMBA_DISABLE_JIT'] = '1'",
+}
+
+
+@pytest.mark.parametrize("fault", BROKEN_NUMBA)
+def test_torch_serves_with_one_warning_where_numba_is_broken(fault):
+    pytest.importorskip("numba")
+    setup = """
+        import os, sys, warnings, torch, torch_rope as tr
+        rope, x = tr.RotaryEmbedding(8), torch.randn(1, 2, 5, 8)
+    """
+    check = """
+        block, cache = tr.Attention(16, 2, encoding=rope, causal=True), tr.KVCache()
+        tokens = torch.randn(1, 200, 16)
+        with warnings.catch_warnings(record=True) as caught, torch.no_grad():
+            warnings.simplefilter("always")
+            out, _ = rope.rotate(x), block(tokens[:, :-1], cache=cache)
+            print(torch.allclose(block(tokens[:, -1:], cache=cache), block(tokens)[:, -1:], atol=1e-5))
+        with tr.use_backend("torch"):
+            print(torch.allclose(out, rope.rotate(x), atol=1e-6))
+        served_by = tr.backend_for(x)
+        print(sum("torch serves" in str(each.message) for each in caught) == (served_by == "torch"), served_by)
+        try:
+            with tr.use_backend("numba"):
+                rope.rotate(x)
+        except RuntimeError as error:
+            print("does not work here" in str(error))
+    """
+    output = run("\n".join(map(textwrap.dedent, (setup, BROKEN_NUMBA[fault], check))))
+    recovered = ["True", "True", "True", "numba"]  # some releases of Numba survive the interruption
+    assert output == ["True", "True", "True", "torch", "True"] or (
+        "interrupted" in fault and output == recovered
+    )
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
+def test_a_fork_while_another_thread_compiles(tmp_path):
+    pytest.importorskip("numba")
+    code = """
+        import os, signal, threading, time, torch, torch_rope as tr
+        compiling = threading.Event()
+        from torch_rope._cpu import rotary_kernel
+        emit_row = rotary_kernel.emit_row
+        rotary_kernel.emit_row = lambda *args: (compiling.set(), time.sleep(0.3), emit_row(*args))
+        threading.Thread(target=tr.RotaryEmbedding(8).rotate, args=[torch.ones(1, 1, 1, 8)]).start()
+        compiling.wait()
+        if os.fork() == 0:
+            signal.alarm(60)
+            os._exit(0 if tr.RotaryEmbedding(6).rotate(torch.ones(1, 1, 1, 6)).eq(1).all() else 1)
+        print(os.wait()[1])
+    """
+    assert run(code, NUMBA_CACHE_DIR=tmp_path) == ["0"]
+
+
+PRIVATE_NAMES = """
+    _C._are_functorch_transforms_active _C._len_torch_dispatch_stack _C._is_tracing _assert_async _check
+    _C._autograd._get_creation_meta _C._SetExcludeDispatchKeyGuard _C._DisableTorchDispatch _C._DisableFuncTorch
+    _scaled_dot_product_flash_attention_for_cpu autograd.forward_ad._current_level
+    nn.modules.module._global_forward_hooks
+"""
+
+
+def test_everything_works_without_the_private_names_of_torch():
+    """torch itself needs them, so they are away only while this package is imported."""
+    code = f"""
+        import functools, sys, torch
+        sys.path.insert(0, "tests")
+        paths = [path.split(".") for path in {PRIVATE_NAMES.split()}]
+        places = [(functools.reduce(getattr, path[:-1], torch), path[-1]) for path in paths]
+        removed = [(owner, name, vars(owner).pop(name)) for owner, name in places]
+        import torch_rope as tr
+        for owner, name, value in removed:
+            setattr(owner, name, value)
+        import oracle
+        close = functools.partial(torch.testing.assert_close, atol=1e-9, rtol=0)
+        for name in oracle.ENCODINGS:
+            block, x, cache = oracle.make_block(name, sliding_window=40), torch.randn(1, 300, 32).double(), tr.KVCache()
+            expected = oracle.attention(block, x[0, :20])
+            close(block(x[:, :20])[0], expected)
+            block(x, attention_mask=torch.arange(300)[None] > 3).sum().backward()
+            with torch.no_grad():
+                block(x[:, :19], cache=cache)
+                close(block(x[:, 19:20], cache=cache)[0], expected[-1:])
+        rope, q = tr.RotaryEmbedding(8), torch.randn(3, 1, 2, 5, 8).double()
+        close(torch.vmap(rope.rotate)(q)[1], rope.rotate(q[1].clone().requires_grad_() * 1, inplace=True))
+        block = oracle.make_block("t5")
+        close(torch.compile(block, fullgraph=True, backend="aot_eager")(x), block(x))
+        print("numba" in sys.modules)
+    """
+    assert run(code) == ["False"]

@@ -114,3 +114,45 @@ def test_the_transformer_adds_an_absolute_encoding_once():
     encoding.register_forward_hook(lambda *arguments: calls.append(arguments))
     tr.Transformer(50, 32, 4, 3, encoding=encoding)(tokens)
     assert len(calls) == 1
+
+
+def fail(*args):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("where", ["layers.1.attention.o_proj", "layers.1.mlp", "head"])
+@pytest.mark.parametrize("cached", [0, 8])
+@torch.no_grad()
+def test_a_step_enters_all_layers_or_none(where, cached):
+    model, cache = tr.Transformer(20, 32, 4, 3, encoding=tr.RotaryEmbedding(8)), tr.KVCache()
+    tokens = torch.randint(20, (2, 12))
+    if cached:
+        model(tokens[:, :cached], cache=cache)
+    with model.get_submodule(where).register_forward_hook(fail), pytest.raises(KeyboardInterrupt):
+        model(tokens[:, cached:].flip(1), cache=cache)
+    assert [cache.layer(index).length for index in range(3)] == [cached] * 3
+    assert_close(model(tokens[:, cached:], cache=cache), model(tokens)[:, cached:])
+
+
+@torch.no_grad()
+def test_a_reset_reaches_the_layers_that_a_user_holds():
+    block, x, cache = make_block("rotary"), torch.randn(1, 6, 32).double(), tr.KVCache()
+    held = cache.layer(0)
+    block(x.flip(1), cache=held)
+    cache.reset()
+    assert_close(block(x, cache=held), block(x))
+    assert cache.layer(0) is held and cache.length == 6
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+@pytest.mark.parametrize(("capacity", "window"), [(None, None), (32, None), (None, 4)])
+@torch.no_grad()
+def test_copies_go_on_independently(duplicate, capacity, window):
+    model = tr.Transformer(20, 32, 4, 2, encoding=tr.RotaryEmbedding(8), sliding_window=window)
+    tokens, cache = torch.randint(20, (3, 1, 9)), tr.KVCache(capacity)
+    tokens[:, :, :5] = tokens[0, :, :5]
+    model(tokens[0, :, :5], cache=cache)
+    branches = [cache, duplicate(cache), duplicate(cache)]
+    for index in range(5, 9):
+        for row, branch in zip(tokens, branches, strict=True):
+            assert_close(model(row[:, index : index + 1], cache=branch), model(row)[:, index : index + 1])

@@ -3,7 +3,6 @@
 Every private name of torch that the package uses is looked up here. Where one is missing, a slower way serves.
 """
 
-import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -19,7 +18,10 @@ IMPORTING_PROCESS = os.getpid()  # any other is a fork
 
 
 def _find(path: str) -> Any:
-    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch)
+    found: Any = torch
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return found
 
 
 _functorch_is_active = _find("_C._are_functorch_transforms_active")

@@ -7,6 +7,7 @@ in one step, and it is run only if its checksum agrees. Where the folder cannot 
 
 import hashlib
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from llvmlite import binding as llvm
 
 from torch_rope.version import __version__
 
+_config: Any = numba.config
 _ENTRY = "torch_rope_kernel"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _alive: list[Any] = []  # whatever owns the code at the addresses given out
@@ -29,7 +31,7 @@ _alive: list[Any] = []  # whatever owns the code at the addresses given out
 @cache
 def kernel_address(compile_kernel: Callable[[Any], Any], variant: Any) -> int:
     """The address of the C function that `compile_kernel(variant)` gives."""
-    if numba.config.DISABLE_JIT:
+    if _config.DISABLE_JIT:
         raise RuntimeError("NUMBA_DISABLE_JIT is set")
     name = hashlib.sha256(f"{_environment()} {compile_kernel.__module__} {variant}".encode()).hexdigest()
     # Only on Linux has it been checked that stored code finds what it needs of the C library.
@@ -43,16 +45,16 @@ def kernel_address(compile_kernel: Callable[[Any], Any], variant: Any) -> int:
 
 
 def _folder() -> Path | None:
-    base = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    base = _config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return None if base.startswith("~") else Path(base, "torch_rope")
 
 
 @cache
 def processor() -> tuple[str, str]:
     """The name and the features of the processor that Numba compiles for."""
-    features = numba.config.CPU_FEATURES
+    features = _config.CPU_FEATURES
     return (
-        numba.config.CPU_NAME or llvm.get_host_cpu_name(),
+        _config.CPU_NAME or llvm.get_host_cpu_name(),
         llvm.get_host_cpu_features().flatten() if features is None else features,
     )
 
@@ -96,11 +98,26 @@ def _target_machine() -> Any:
 
 def _machine_code(kernel: Any) -> bytes | None:
     """None if the kernel calls into Numba's runtime, which a later process would not have loaded."""
-    module = llvm.parse_assembly(kernel.inspect_llvm())
-    if any(each.is_declaration and not each.name.startswith("llvm.") for each in module.functions):
+    # Numba's C wrapper does, to report exceptions. The kernels raise none, so a plain call takes its place.
+    text = re.sub(r'(?ms)^define [^\n]*@"?cfunc\..*?^}', "", kernel.inspect_llvm())
+    module = llvm.parse_assembly(text)
+    outside = [each.name for each in (*module.functions, *module.global_variables) if each.is_declaration]
+    if any(
+        len(re.findall(rf"@{re.escape(name)}\b", text)) > 1
+        for name in outside
+        if not name.startswith("llvm.")
+    ):
         return None
-    module.get_function(kernel.native_name).name = _ENTRY
-    return bytes(_target_machine().emit_object(module))
+    inner = module.get_function(kernel.native_name.removeprefix("cfunc."))
+    result, exception, job = (argument.type for argument in inner.arguments)
+    entry = f"""
+        define void @{_ENTRY}({job} %job) {{
+            %room = alloca i64
+            %result = bitcast i64* %room to {result}
+            %status = call i32 @"{inner.name}"({result} %result, {exception} null, {job} %job)
+            ret void
+        }}"""
+    return bytes(_target_machine().emit_object(llvm.parse_assembly(text + entry)))
 
 
 def _load(code: bytes) -> int:

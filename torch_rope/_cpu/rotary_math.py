@@ -134,7 +134,8 @@ def _rotate(variant: Variant, x: Memory | _Normalized, out: Memory, cos: Any, si
         at, partner = builder.add(INT64(start), pair), builder.add(INT64(start + rotary_dim // 2), pair)
         if interleaved:
             at = builder.add(at, pair)
-            out.store_pairs(at, *turn(*x.load_pairs(at, lanes), cos.load(pair, lanes), sin.load(pair, lanes)))
+            first, second = x.load_pairs(at, lanes)
+            out.store_pairs(at, *turn(first, second, cos.load(pair, lanes), sin.load(pair, lanes)))
         elif variant.by_words:
             places = (x, at), (x, partner), (cos, pair), (sin, pair)
             even, odd = map(turn, *(source.load_pairs(index, lanes // 2) for source, index in places))

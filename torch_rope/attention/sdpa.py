@@ -94,6 +94,8 @@ def _by_group(x: Tensor, shared: Tensor) -> Tensor:
     """x @ shared, where neighbouring heads of `x` share one head."""
     if x.shape[1] == shared.shape[1]:
         return x @ shared
+    if not is_eager():  # folding would tie a graph to one length
+        return (x.unflatten(1, (shared.shape[1], -1)) @ shared[:, :, None]).flatten(1, 2)
     return _unfold(_fold(x, None, shared.shape[1])[0] @ shared, x.shape[1])
 
 

@@ -72,7 +72,11 @@ def gradients(ctx: Any, grads: tuple[Tensor, ...], run: Run | None) -> tuple[Ten
     angles = (
         CosSin(first, second) if ctx.inv_freq is None else PositionAngles(ctx.inv_freq, first, ctx.offset)
     )
-    norm = None if ctx.eps is None else QKNorm(q_weight, k_weight, *ctx.eps, q, q if k is None else k)
+    norm = (
+        None
+        if ctx.eps is None
+        else QKNorm(q_weight, k_weight, ctx.eps[0], ctx.eps[1], q, q if k is None else k)
+    )
     if (
         run is None or torch.is_grad_enabled()
     ):  # a higher derivative needs operations that autograd can follow

@@ -13,7 +13,7 @@ from torch_rope._core.compat import (
     may_call_operators,
     needs_grad,
 )
-from torch_rope._core.dtensor import is_distributed
+from torch_rope._core.dtensor import distributed_like, is_distributed
 from torch_rope._core.geometry import Geometry
 from torch_rope._core.precision import compute_dtype
 from torch_rope.rotation import autograd, operator, plan, reference, sharded
@@ -93,7 +93,16 @@ def normalized(x: Tensor, norm: nn.Module | None) -> Tensor:
     if norm is None:
         return x
     weight = getattr(norm, "weight", None)
-    out: Tensor = norm(x.to(weight.dtype) if isinstance(weight, Tensor) and weight.is_floating_point() else x)
+    widened = x.to(weight.dtype) if isinstance(weight, Tensor) and weight.is_floating_point() else x
+    out: Tensor
+    if is_distributed(x) and isinstance(weight, Tensor) and not is_distributed(weight):
+        state = {
+            name: distributed_like(value, x)
+            for name, value in (*norm.named_parameters(), *norm.named_buffers())
+        }
+        out = torch.func.functional_call(norm, state, (widened,))  # so that the ranks' gradients are summed
+    else:
+        out = norm(widened)
     return out.to(x.dtype)
 
 

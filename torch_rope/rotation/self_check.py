@@ -21,7 +21,7 @@ def check_kernel(call: Call, prepare: Callable[[Call], Launch]) -> None:
     results = []
     for launch in (prepare(small), torch_backend.prepare(small)):
         outputs = [torch.full_like(x, torch.nan) for x in small.targets]
-        weight_grads = launch(*small.sources, *outputs, small.angles, small.norm)  # type: ignore[call-arg]
+        weight_grads = launch(*small.sources, outputs[0], outputs[1], small.angles, small.norm)
         results.append(outputs if weight_grads is None else [*outputs, weight_grads])
     tolerance = max(4 * torch.finfo(call.sources[0].dtype).eps, 1e-4)
     for actual, expected in zip(*results, strict=True):
