@@ -112,6 +112,18 @@ def check_fsdp_on_a_submodule(rank, mesh):
         assert_close(grads, [p.grad for p in block.parameters()], atol=1e-4, rtol=1e-4)
 
 
+class Caller(torch.nn.Module):
+    """CommDebugMode needs one outermost module, and leaves hooks on all inside it, so these are copies."""
+
+    def __init__(self, rope, options):
+        super().__init__()
+        self.rope, self.options = copy.deepcopy((rope, options))
+        self.norm = self.options.get("q_norm")
+
+    def forward(self, q, k):
+        return self.rope(q, k, **self.options)
+
+
 def check_dtensor_rotary(rank, mesh):
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor
     from torch.distributed.tensor.debug import CommDebugMode
@@ -133,8 +145,8 @@ def check_dtensor_rotary(rank, mesh):
                     options["positions"] = torch.stack((ids, ids // 3))
                 whole = [torch.randn(2, heads, 7, 8, requires_grad=True) for heads in (4, 2)]
                 shards = [distribute_tensor(x.detach(), mesh, [placement]).requires_grad_() for x in whole]
-                with CommDebugMode() as traffic:
-                    rope.forward(*shards, **options)  # not __call__, on which this mode leaves hooks
+                with CommDebugMode() as traffic, torch.no_grad():
+                    Caller(rope, options)(*(shard.detach() for shard in shards))
                 outs, expected = rope(*shards, **options), rope(*whole, **options)
                 assert traffic.get_total_counts() == 0 and outs[0].placements == (placement,)
                 assert_close([out.full_tensor() for out in outs], list(expected))
