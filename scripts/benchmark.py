@@ -11,20 +11,17 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from benchmarks import attention, blocks, builders, costs, encodings, rotation
+from benchmarks import attention, blocks, costs, rotation
 from benchmarks.harness import beside_peers, steady_allocator
 
 SUITES = {
-    "forward": (partial(rotation.plain, backward=False), [1, 16, 512, 4096, 32768]),
-    "backward": (partial(rotation.plain, backward=True), [1, 512, 4096, 32768]),
+    "forward": (partial(rotation.plain, backward=False), [1, 16, 512, 4096, 16384]),
+    "backward": (partial(rotation.plain, backward=True), [1, 512, 4096]),
     "norm": (rotation.with_norm, [1, 512, 4096]),
     "variants": (rotation.variants, [1, 512, 4096]),
-    "routes": (rotation.other_routes, [1, 24, 700]),
     "decode": (attention.decode, [4096, 16384]),
     "forms": (attention.forms, [1024, 10240]),
-    "encodings": (partial(beside_peers, "Encodings", encodings.cases), [7, 150, 2000]),
-    "builders": (partial(beside_peers, "Position builders", builders.cases), [7, 150, 2000]),
-    "blocks": (partial(beside_peers, "Attention blocks", blocks.cases), [7, 150, 2000]),
+    "blocks": (partial(beside_peers, "Attention blocks", blocks.cases), [2000]),
     "costs": (costs.costs, [4096]),
 }
 

@@ -112,18 +112,6 @@ def check_fsdp_on_a_submodule(rank, mesh):
         assert_close(grads, [p.grad for p in block.parameters()], atol=1e-4, rtol=1e-4)
 
 
-class Caller(torch.nn.Module):
-    """CommDebugMode needs one outermost module, and leaves hooks on all inside it, so these are copies."""
-
-    def __init__(self, rope, options):
-        super().__init__()
-        self.rope, self.options = copy.deepcopy((rope, options))
-        self.norm = self.options.get("q_norm")
-
-    def forward(self, q, k):
-        return self.rope(q, k, **self.options)
-
-
 def check_dtensor_rotary(rank, mesh):
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor
     from torch.distributed.tensor.debug import CommDebugMode
@@ -139,14 +127,13 @@ def check_dtensor_rotary(rank, mesh):
             for options in (
                 {"offset": 3},
                 {"positions": ids, "q_norm": norm, "k_norm": norm},
-                {"q_norm": norm},
             ):
                 if rope.needs_grid:
                     options["positions"] = torch.stack((ids, ids // 3))
                 whole = [torch.randn(2, heads, 7, 8, requires_grad=True) for heads in (4, 2)]
                 shards = [distribute_tensor(x.detach(), mesh, [placement]).requires_grad_() for x in whole]
-                with CommDebugMode() as traffic, torch.no_grad():
-                    Caller(rope, options)(*(shard.detach() for shard in shards))
+                with CommDebugMode() as traffic:
+                    rope.forward(*shards, **options)  # not __call__, on which this mode leaves hooks
                 outs, expected = rope(*shards, **options), rope(*whole, **options)
                 assert traffic.get_total_counts() == 0 and outs[0].placements == (placement,)
                 assert_close([out.full_tensor() for out in outs], list(expected))
@@ -161,6 +148,10 @@ def check_dtensor_rotary(rank, mesh):
                     atol=1e-3,
                     rtol=1e-4,
                 )
+
+    q, k = (distribute_tensor(x.detach(), mesh, [Shard(2)]) for x in whole)
+    outs = ropes[0](q, k, q_norm=norm)[0].full_tensor(), ropes[0](*whole, q_norm=norm)[0]
+    assert_close(*(torch.autograd.grad(out.sin().sum(), norm.weight) for out in outs), atol=1e-3, rtol=1e-4)
 
     rope, x = ropes[0], torch.randn(2, 7, 4, 8)
     shard, sharded_ids = distribute_tensor(x, mesh, [Shard(1)]), distribute_tensor(ids, mesh, [Shard(1)])

@@ -1,6 +1,5 @@
 """Whole attention blocks: decoding beside transformers, and every form at two lengths."""
 
-import copy
 from functools import partial
 from itertools import product
 
@@ -35,8 +34,11 @@ def qwen3_blocks(size: str, device: str, dtype: torch.dtype) -> tuple[tr.Attenti
 
 
 def our_step(block: nn.Module, x: Tensor, cache: tr.KVCache) -> Tensor:
-    """A shallow copy writes to the same spare room each time, so the length stays put."""
-    return block(x, cache=copy.copy(cache))
+    """The cache is put back afterwards, so that its length stays put."""
+    before = vars(cache).copy()
+    out = block(x, cache=cache)
+    vars(cache).update(before)
+    return out
 
 
 @torch.no_grad()

@@ -154,18 +154,6 @@ def training(forward: Call, *leaves: torch.Tensor) -> Call:
     return both
 
 
-class Wrapped(torch.nn.Module):
-    """A peer's few lines as the module that users would put them in."""
-
-    def __init__(self, function: Callable[..., Any], table: torch.Tensor) -> None:
-        super().__init__()
-        self.function = function
-        self.register_buffer("table", table)
-
-    def forward(self, *inputs: Any) -> Any:
-        return self.function(self.table, *inputs)
-
-
 def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 3 else f"{value:.2f}"

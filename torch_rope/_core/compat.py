@@ -190,18 +190,23 @@ _SEES_HOOKS = all(
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling `module` may do more than its class's `forward`, as pruning, offloading and FSDP do."""
-    everywhere = nn.modules.module
-    return not _SEES_HOOKS or bool(
-        "forward" in module.__dict__
-        or module._forward_hooks
+    if not _SEES_HOOKS or "forward" in module.__dict__:
+        return True
+    if (
+        module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or everywhere._global_forward_hooks
+    ):
+        return True
+    everywhere = nn.modules.module
+    # torch's profiling modes follow modules through global hooks, and should see what runs without them.
+    return bool(
+        everywhere._global_forward_hooks
         or everywhere._global_forward_pre_hooks
         or everywhere._global_backward_hooks
         or everywhere._global_backward_pre_hooks
-    )
+    ) and (is_dynamo_compiling() or is_eager())
 
 
 def with_parameters(module: Any, replacements: Mapping[Any, Tensor]) -> Any:
