@@ -79,7 +79,7 @@ def pair_scores(encoding, q, k, positions):
     return q @ k.mT, 0
 
 
-def attention(block, x, positions=None):
+def attention(block, x, positions=None, allowed=None):
     """A float64 `Attention` on one sequence, (seq, dim)."""
     slots = torch.arange(len(x))
     positions = slots if positions is None else positions
@@ -96,7 +96,10 @@ def attention(block, x, positions=None):
     scores = scores * block.head_dim**-0.5 * getattr(block.encoding, "softmax_scale_factor", 1) + bias
     gap = slots[:, None] - slots[None]
     hidden = ((gap < 0) & block.causal) | (gap.abs() >= (block.sliding_window or len(x)))
-    return block.o_proj((scores.masked_fill(hidden, -torch.inf).softmax(-1) @ v).transpose(0, 1).flatten(1))
+    if allowed is not None:
+        hidden = hidden | ~allowed
+    weights = scores.masked_fill(hidden, -torch.inf).softmax(-1).nan_to_num()
+    return block.o_proj((weights @ v).transpose(0, 1).flatten(1))
 
 
 # For attention of width 32 with 4 heads of 8.

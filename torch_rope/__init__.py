@@ -23,7 +23,7 @@ from torch_rope.rotation import backend_for, use_backend
 from torch_rope.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from torch_rope.config import from_config
+    from torch_rope.config import from_config, to_config
     from torch_rope.integrations import convert_pairing, extend_context, load_pretrained, patch, swap, unpatch
 
 __all__ = [
@@ -54,6 +54,7 @@ __all__ = [
     "positions",
     "scaling",
     "swap",
+    "to_config",
     "unpatch",
     "use_backend",
 ]
@@ -63,7 +64,7 @@ def __getattr__(name: str) -> Any:
     """The loader and the model functions are imported on first use, to keep `import torch_rope` quick."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    package = "config" if name == "from_config" else "integrations"
+    package = "config" if name.endswith("_config") else "integrations"
     return getattr(importlib.import_module(f"torch_rope.{package}"), name)
 
 

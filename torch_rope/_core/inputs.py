@@ -12,8 +12,8 @@ from torch_rope._core.precision import widest_float
 MAX_OFFSET = 2**62
 Offset = int | Tensor | list[int] | tuple[int, ...]
 _NOT_A_PADDING_MASK = (
-    "attention_mask holds values other than 0 and 1, or only floating-point zeros; pass 1 for a real token and "
-    "0 for padding, not an additive mask (for that, pass attention_mask == 0), and mark packed documents "
+    "{0} holds values other than 0 and 1, or only floating-point zeros; pass 1 for a real token and "
+    "0 for padding, not an additive mask (for that, pass {0} == 0), and mark packed documents "
     "with cu_seqlens"
 )
 
@@ -23,20 +23,19 @@ def is_plain_offset(offset: Offset) -> TypeGuard[int]:
     return type(offset) is int and -MAX_OFFSET <= offset <= MAX_OFFSET
 
 
-def check_mask(attention_mask: Tensor) -> bool:
+def check_mask(mask: Tensor, name: str = "attention_mask") -> bool:
     """Whether it may hide a token. Where reading it would mean a wait, its device checks it."""
-    mask = attention_mask
     if not isinstance(mask, Tensor) or mask.ndim not in (1, 2):
-        raise ValueError(f"attention_mask is {summarize(mask)}; expected (batch, seq), 1 for a real token")
+        raise ValueError(f"{name} is {summarize(mask)}; expected (batch, seq), 1 for a real token")
     readable = is_readable(mask)
     if mask.dtype is not torch.bool and not is_known(mask.numel() == 0):
         valid = (mask == mask.bool()).all()
         if mask.is_floating_point():  # nothing but zeros is an additive mask that hides nothing
             valid = valid & mask.bool().any()
         if not readable:
-            assert_on_device(valid, _NOT_A_PADDING_MASK)
+            assert_on_device(valid, _NOT_A_PADDING_MASK.format(name))
         elif not valid:
-            raise ValueError(_NOT_A_PADDING_MASK)
+            raise ValueError(_NOT_A_PADDING_MASK.format(name))
     return not (readable and mask.all())
 
 

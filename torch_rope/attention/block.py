@@ -1,5 +1,7 @@
 """The attention block."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,8 +10,11 @@ from torch import Tensor, nn
 from torch_rope._core.checks import check_int, check_number
 from torch_rope.attention.cache import KVCache, all_or_nothing
 from torch_rope.attention.core import attend
+from torch_rope.attention.cross import check_cross, keys_and_values
 from torch_rope.attention.tokens import Tokens, encode_with_lengths, locate
+from torch_rope.attention.visibility import Visibility
 from torch_rope.encodings import PositionEncoding
+from torch_rope.rotation.dispatch import normalized
 
 _NO_ENCODING = PositionEncoding()
 
@@ -54,28 +59,34 @@ class SelfAttention(nn.Module):
         cu_seqlens: Tensor | None = None,
         cache: KVCache | None = None,
     ) -> Tensor:
-        """Attend over `x`, which is (batch, seq, dim).
+        """Attend over `x`. The arguments are those of `Attention.forward`, without a context."""
+        return self._run(self._attend, x, positions, attention_mask, cu_seqlens, cache)
 
-        `attention_mask` is (batch, cached + seq), with 1 for a real token. `cu_seqlens` is 0, then the
-        running total of the lengths of the documents packed into `x`. Without `positions`, these decide them.
-        """
+    def _run(
+        self,
+        attend_heads: Callable[[Tensor, Tokens, PositionEncoding], Tensor],
+        x: Tensor,
+        positions: Tensor | None,
+        attention_mask: Tensor | None,
+        cu_seqlens: Tensor | None,
+        cache: KVCache | None,
+    ) -> Tensor:
         encoding = self.encoding or _NO_ENCODING
+
+        def output() -> Tensor:
+            tokens = locate(x, self.dim, positions, attention_mask, cu_seqlens, cache, encoding)
+            encoded = encoding.encode_input(tokens.without_padding(tokens.x), tokens.positions, tokens.offset)
+            heads = attend_heads(encoded, tokens, encoding).transpose(1, 2).flatten(2)
+            out: Tensor = self.o_proj(tokens.without_padding(heads))  # so that every route agrees there too
+            return out if cu_seqlens is None else out.view(x.shape)
+
         if (
             not isinstance(cache, KVCache) or torch.compiler.is_dynamo_compiling()
         ):  # a graph changes it at its end
-            return self._output(
-                x, locate(x, self.dim, positions, attention_mask, cu_seqlens, cache, encoding), encoding
-            )
+            return output()
         with all_or_nothing([cache]):
-            tokens = locate(x, self.dim, positions, attention_mask, cu_seqlens, cache, encoding)
             cache.claim(self)
-            return self._output(x, tokens, encoding)
-
-    def _output(self, x: Tensor, tokens: Tokens, encoding: PositionEncoding) -> Tensor:
-        encoded = encoding.encode_input(tokens.without_padding(tokens.x), tokens.positions, tokens.offset)
-        heads = self._attend(encoded, tokens, encoding).transpose(1, 2).flatten(2)
-        out: Tensor = self.o_proj(tokens.without_padding(heads))  # so that every route agrees there too
-        return out if tokens.documents is None else out.view(x.shape)
+            return output()
 
     def _attend(self, x: Tensor, tokens: Tokens, encoding: PositionEncoding) -> Tensor:
         """Each head's output, (batch, heads, seq, width)."""
@@ -102,6 +113,8 @@ class Attention(SelfAttention):
     True
     """
 
+    context_dim: int | None = None
+
     def __init__(
         self,
         dim: int,
@@ -118,6 +131,7 @@ class Attention(SelfAttention):
         out_bias: bool = False,
         dropout: float = 0.0,
         scale: float | None = None,
+        context_dim: int | None = None,
     ) -> None:
         head_dim = head_width(dim, num_heads, head_dim)
         super().__init__(dim, num_heads, head_dim, encoding, causal, dropout)
@@ -128,18 +142,88 @@ class Attention(SelfAttention):
         self.sliding_window = None if sliding_window is None else check_int("sliding_window", sliding_window)
         self.scale = head_dim**-0.5 if scale is None else check_number("scale", scale)
         self.q_proj = nn.Linear(dim, num_heads * head_dim, bias=qkv_bias)
-        self.k_proj = nn.Linear(dim, self.num_kv_heads * head_dim, bias=qkv_bias)
-        self.v_proj = nn.Linear(dim, self.num_kv_heads * head_dim, bias=qkv_bias)
+        self.context_dim = None if context_dim is None else check_int("context_dim", context_dim)
+        self.k_proj = nn.Linear(context_dim or dim, self.num_kv_heads * head_dim, bias=qkv_bias)
+        self.v_proj = nn.Linear(context_dim or dim, self.num_kv_heads * head_dim, bias=qkv_bias)
         self.o_proj = nn.Linear(num_heads * head_dim, dim, bias=out_bias)
         self.q_norm = nn.RMSNorm(head_dim, norm_eps) if qk_norm else None
         self.k_norm = nn.RMSNorm(head_dim, norm_eps) if qk_norm else None
 
     @classmethod
-    def from_config(cls, source: Any, *, layer: int | str = 0) -> "Attention":
+    def from_config(cls, source: Any, *, layer: int | str = 0, **hub: Any) -> "Attention":
         """One layer's attention from a Hugging Face config, with new weights. Absolute encodings are left out."""
         from torch_rope.config import attention_from_config
 
-        return attention_from_config(source, layer=layer)
+        return attention_from_config(source, layer=layer, **hub)
+
+    def forward(
+        self,
+        x: Tensor,
+        positions: Tensor | None = None,
+        *,
+        attention_mask: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        cache: KVCache | None = None,
+        context: Tensor | None = None,
+        context_mask: Tensor | None = None,
+    ) -> Tensor:
+        """Attend over `x`, or from `x` to a context.
+
+        Args:
+            x: (batch, seq, dim). With `cu_seqlens`, it may be (tokens, dim).
+            positions: (seq,), (batch, seq) or (axes, batch or 1, seq). Without them, the padding mask, the
+                documents or the cache's length decide where the tokens are.
+            attention_mask: A padding mask, (batch, cached + seq), with 1 for a real token. Or a boolean mask
+                for each query, (batch, seq, keys) or (batch, heads, seq, keys), True where it may see a key;
+                causality and the window still apply, and a query that sees nothing gets zeros.
+            cu_seqlens: For packed documents: 0, then the running total of their lengths through all rows.
+            cache: Holds the keys and values of earlier calls, and takes those of this one.
+            context: (batch, keys, context_dim), for cross-attention. A cache projects it once, and later calls
+                may leave it out.
+            context_mask: (batch, keys), with 1 for a real token of the context.
+
+        Returns:
+            A tensor shaped like `x`. At padding it is finite, and means nothing.
+        """
+        holds_context = isinstance(cache, KVCache) and cache.holds == "context"
+        if context is None and context_mask is not None:
+            raise ValueError(
+                "context_mask was given with no context; the padding of x goes in attention_mask"
+            )
+        if context is None and not holds_context:
+            if self.context_dim not in (None, self.dim):
+                raise ValueError(
+                    f"context=None, but this block has context_dim={self.context_dim}; pass context="
+                )
+            return self._run(self._attend, x, positions, attention_mask, cu_seqlens, cache)
+        check_cross(self.encoding or _NO_ENCODING, self.causal, self.sliding_window, cu_seqlens)
+        if isinstance(cache, KVCache) and not holds_context and cache.length:
+            raise ValueError(
+                "this cache holds self-attention's keys; give cross-attention a cache of its own"
+            )
+        attend_heads = partial(self._attend_to_context, context, context_mask)
+        return self._run(attend_heads, x, positions, attention_mask, cu_seqlens, cache)
+
+    def _attend_to_context(
+        self,
+        context: Tensor | None,
+        context_mask: Tensor | None,
+        x: Tensor,
+        tokens: Tokens,
+        encoding: PositionEncoding,
+    ) -> Tensor:
+        def project(context: Tensor) -> list[Tensor]:
+            k, v = [split_heads(side(context), self.head_dim) for side in (self.k_proj, self.v_proj)]
+            return [normalized(k, self.k_norm), v]
+
+        q = normalized(split_heads(self.q_proj(x), self.head_dim), self.q_norm)
+        k, v, mask = keys_and_values(project, context, context_mask, self.context_dim or self.dim, tokens)
+        allowed = tokens.allowed_for(k.shape[2], q.shape[1])
+        if mask is not None:
+            allowed = mask[:, None, None] if allowed is None else allowed & mask[:, None, None]
+        return attend(
+            q, k, v, Visibility(False, allowed=allowed), self.scale, None, self.dropout * self.training
+        )
 
     def _attend(self, x: Tensor, tokens: Tokens, encoding: PositionEncoding) -> Tensor:
         q, k, v = [

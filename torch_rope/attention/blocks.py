@@ -53,7 +53,9 @@ def attend_in_blocks(
     for (start, stop, several), *qkv in zip(
         spans, q.split(sizes, 2), k.split(sizes, 2), v.split(sizes, 2), strict=True
     ):
-        part = (visibility if several else visibility._replace(documents=None)).narrow(start, stop)
+        part = (visibility if several else visibility._replace(documents=None)).narrow(
+            start, stop, slice(start, stop)
+        )
         if part.window is not None and stop - start <= part.window:
             part = part._replace(window=None)
         outs.append(attend_in_blocks(qkv[0], qkv[1], qkv[2], part, encoding, scale, dropout))
@@ -75,7 +77,9 @@ def _group_documents(documents: Tensor, limit: int) -> list[tuple[int, int, bool
 def _can_move_padding(
     q: Tensor, k: Tensor, visibility: Visibility, encoding: PositionEncoding | None
 ) -> bool:
-    if not visibility.causal or visibility.key_padding_mask is None or visibility.documents is not None:
+    if not visibility.causal or visibility.key_padding_mask is None:
+        return False
+    if visibility.documents is not None or visibility.allowed is not None:
         return False
     if not is_eager() and (encoding is not None or visibility.window is not None):
         return False  # a graph has a whole mask or bias anyway
@@ -83,7 +87,7 @@ def _can_move_padding(
 
 
 def _needs_no_mask(q: Tensor, k: Tensor, visibility: Visibility) -> bool:
-    """Whether SDPA can take all queries with no mask but a row."""
+    """Whether SDPA can take all queries with no mask but a row, or the one that the caller made."""
     if visibility.is_just_causal():
         return q.shape[2] == k.shape[2] or aligns_lower_right(q)
     return not visibility.causal and visibility.window is None and visibility.documents is None
@@ -111,7 +115,8 @@ def _attend_block_by_block(
     for first, piece in zip(range(keys - queries, keys, block), q.split(block, 2), strict=True):
         start = max(first - reach, 0)
         stop = min(first + block + (0 if visibility.causal else reach), keys)
-        near = key_slice(start, stop), value_slice(start, stop), visibility.narrow(start, stop)
+        rows = slice(first - (keys - queries), first - (keys - queries) + block)
+        near = key_slice(start, stop), value_slice(start, stop), visibility.narrow(start, stop, rows)
         outs.append(attend(piece, *near, first - start, encoding, scale, dropout))
     return _join(outs)
 

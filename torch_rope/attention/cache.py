@@ -1,6 +1,7 @@
 """The key and value cache for decoding."""
 
 import copy
+import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,9 +13,10 @@ from torch import Tensor, nn
 from torch_rope._core.checks import check_int
 from torch_rope._core.compat import is_capturing, is_eager
 from torch_rope.attention.captured import Slots
+from torch_rope.attention.visibility import Visibility
 
 _MIN_HEADROOM = 16
-_STORED_NAMES = {"seen": "_length", "real": "key_padding_mask", "_keep": "keep"}  # in pickles of 0.2
+_CROPPABLE = 8  # tokens kept beyond a sliding window, so that a rejected draft can be dropped
 
 
 class KVCache:
@@ -34,8 +36,11 @@ class KVCache:
     def reset(self) -> None:
         """Forget everything, to start another sequence."""
         self.key_padding_mask: Tensor | None = None  # of the latest call
+        self.window: int | None = None
+        self.holds = "keys"  # or "sums" for linear attention, or "context" for cross-attention
         self.keep: int | None = None  # how many of the latest tokens a sliding window needs
         self._length = self._stop = 0
+        self._shared = 0  # a copy or autograd may be reading this many slots, so they are never written again
         self._owner: weakref.ref[nn.Module] | None = None
         if self._is_captured():  # its graph goes on using the same memory
             for buffer in self._buffers:
@@ -79,6 +84,53 @@ class KVCache:
         for layer in self._layers.values():
             layer.select(rows)
 
+    def crop(self, length: int) -> None:
+        """Keep the first `length` tokens, in every layer. A negative `length` drops that many from the end.
+
+        It raises, and changes nothing, if a sliding window has dropped tokens that would be needed again, or if
+        the tokens were summed by `LinearAttention`. Under `no_grad`, the last 8 tokens can always be dropped.
+        """
+        check_int("length", length, minimum=-sys.maxsize)
+        caches = self._with_layers()
+        with all_or_nothing(caches):
+            for cache in caches:
+                if cache._length or not cache._layers:
+                    cache._drop(-length if length < 0 else max(cache._length - length, 0))
+
+    def _with_layers(self) -> list["KVCache"]:
+        return [self, *(cache for layer in self._layers.values() for cache in layer._with_layers())]
+
+    def _drop(self, count: int) -> None:
+        length = self._length - count
+        if length < 0:
+            raise ValueError(
+                f"length={-count} drops more than the {self._length} tokens that the cache has seen"
+            )
+        if count == 0:
+            return
+        mask = None if self.key_padding_mask is None or length == 0 else self.key_padding_mask[:, :length]
+        if self.holds == "sums" and length:
+            raise ValueError(
+                "linear attention's cache is a sum, from which no token can be taken; copy it instead"
+            )
+        if self.holds != "context":
+            stop = max(self._stop - count, 0) if length else 0
+            self.keep = Visibility(True, self.window, mask).reach(trailing=True)
+            if stop < min(length, length if self.keep is None else self.keep):
+                raise ValueError(
+                    f"going on from token {length} needs keys that the sliding window of {self.window} has dropped; "
+                    "copy the cache before it moves past that point, or start again"
+                )
+            if self.holds == "sums":
+                self._buffers = []
+            elif stop < self._shared:
+                self._buffers = [
+                    buffer[:, :, :stop] for buffer in self._buffers
+                ]  # the next tokens go elsewhere
+            self._stop = stop
+        self._length, self.key_padding_mask = length, mask
+        self._write_slots()
+
     def claim(self, block: nn.Module) -> None:
         if self._length and self._owner is not None and self._owner() is not block:
             # Two blocks on one cache would silently read each other's keys.
@@ -119,6 +171,7 @@ class KVCache:
                 [torch.cat(pair, 2) for pair in zip(self.held(), new, strict=True)] if self._buffers else new
             )
             self._buffers, self._stop, self._slots = joined, joined[0].shape[2], None
+            self._shared = self._stop
         else:
             if not self._has_room(count):
                 wanted = self.capacity if keep is None else None
@@ -129,7 +182,7 @@ class KVCache:
         everything = [buffer.narrow(2, self._stop - total, total) for buffer in self._buffers]
         self._length, self.keep, self.key_padding_mask = self._length + count, keep, key_padding_mask
         if keep is not None and is_eager() and self._buffers[0].shape[2] > _with_headroom(keep + 1):
-            self._move(new, keep if recorded else _with_headroom(keep))
+            self._move(new, self._count(_CROPPABLE) if recorded else _with_headroom(keep))
         if not is_eager():
             self._slots = None
         elif (
@@ -168,9 +221,9 @@ class KVCache:
         self._buffers = [*self._buffers[:-1], self._buffers[-1].to(dtype)]
         return new.to(dtype)
 
-    def replace(self, state: list[Tensor], count: int, key_padding_mask: Tensor | None) -> None:
-        """For a block that sums `count` more tokens into a state of fixed size."""
-        self._buffers, self._stop = state, state[0].shape[2]
+    def replace(self, holds: str, state: list[Tensor], count: int, key_padding_mask: Tensor | None) -> None:
+        """For a block whose state has a fixed size, after `count` more tokens."""
+        self.holds, self._buffers, self._stop = holds, state, state[0].shape[2]
         self._length, self.key_padding_mask = self._length + count, key_padding_mask
 
     def check_like(self, new: list[Tensor]) -> None:
@@ -193,31 +246,34 @@ class KVCache:
         if self._slots is not None and not is_capturing(self._buffers[0].device):
             self._slots.write(self._length, self.key_padding_mask)
 
-    def _count(self) -> int:
-        return self._stop if self.keep is None else torch.sym_min(self._stop, self.keep)
+    def _count(self, extra: int = 0) -> int:
+        return self._stop if self.keep is None else torch.sym_min(self._stop, self.keep + extra)
 
     def _has_room(self, count: int) -> bool:
         return len(self._buffers) > 0 and self._stop + count <= self._buffers[0].shape[2]
 
     def _move(self, like: list[Tensor], room: int) -> None:
-        held = self.held()
+        count = self._count(_CROPPABLE)
+        held = [buffer.narrow(2, self._stop - count, count) for buffer in self._buffers]
         if is_eager():
             with torch.inference_mode(False):  # an inference tensor could not be written to outside that mode
                 buffers = _allocate(like, room)
         else:
             buffers = _allocate(like, room)
-        self._buffers, self._stop, self._slots = buffers, self._count(), None
+        self._buffers, self._stop, self._shared, self._slots = buffers, count, 0, None
         for index, old in enumerate(held):
             buffers[index].narrow(2, 0, self._stop).copy_(old)
 
     def __copy__(self) -> "KVCache":
-        """It shares the held tokens, which are never overwritten, and none of the spare room."""
+        """It shares the held tokens, and none of the spare room."""
         twin = object.__new__(type(self))
         twin.__dict__.update(self.__getstate__(), _owner=self._owner)
         twin._layers = {index: copy.copy(layer) for index, layer in self._layers.items()}
         twin._buffers = [buffer[:, :, : self._stop] for buffer in self._buffers]
         if self._slots is not None:  # once captured, a cache is written over after a reset
             twin._buffers = [buffer.clone() for buffer in twin._buffers]
+        else:
+            self._shared = twin._shared = max(self._shared, self._stop)
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
@@ -225,9 +281,16 @@ class KVCache:
         return self.__dict__ | {"_owner": None, "_slots": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(
-            {_STORED_NAMES.get(name, name): value for name, value in state.items()}, _slots=None
-        )
+        self.__dict__.update(_migrated(state) if "seen" in state else state)
+
+
+def _migrated(state: dict[str, Any]) -> dict[str, Any]:
+    """From the pickles of 0.2."""
+    state = dict(state, _slots=None, _shared=state["_stop"])
+    state.update(_length=state.pop("seen"), key_padding_mask=state.pop("real"), keep=state.pop("_keep"))
+    shapes = [buffer.shape[2:] for buffer in state["_buffers"]]
+    state["holds"] = "sums" if shapes == [(state["_stop"], state["_stop"] + 1)] else "keys"
+    return state | {"window": None if state["keep"] is None else state["keep"] + 1}
 
 
 @contextmanager
@@ -235,7 +298,7 @@ def all_or_nothing(caches: Sequence[KVCache]) -> Iterator[None]:
     """If the block raises, each cache is as it was."""
     for cache in caches:
         cache._catch_up()
-    before = [cache.__dict__.copy() for cache in caches]  # enough, since held tokens are never overwritten
+    before = [cache.__dict__.copy() for cache in caches]  # enough, since a call never overwrites held tokens
     try:
         yield
     except BaseException:

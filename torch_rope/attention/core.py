@@ -62,7 +62,12 @@ def _attend_locally(
 
 def _needs_blocks(q: Tensor, k: Tensor, visibility: Visibility, encoding: PositionEncoding | None) -> bool:
     """Whether a graph, which has no loops, might hold a mask or a bias that grows with the square of the length."""
-    if q.numel() == 0 or q.shape[2] == 1 or is_known(k.shape[2] <= block_size(q)):
+    if (
+        visibility.allowed is not None
+        or q.numel() == 0
+        or q.shape[2] == 1
+        or is_known(k.shape[2] <= block_size(q))
+    ):
         return False
     if encoding is not None or visibility.documents is not None or visibility.window is not None:
         return True

@@ -63,11 +63,11 @@ class LatentAttention(SelfAttention):
         self.o_proj = nn.Linear(num_heads * value_dim, dim, bias=bias)
 
     @classmethod
-    def from_config(cls, source: Any) -> "LatentAttention":
+    def from_config(cls, source: Any, **hub: Any) -> "LatentAttention":
         """From the Hugging Face config of DeepSeek-V2, DeepSeek-V3 or Kimi K2, with new weights."""
         from torch_rope.config import latent_attention_from_config
 
-        return latent_attention_from_config(source)
+        return latent_attention_from_config(source, **hub)
 
     def _attend(self, x: Tensor, tokens: Tokens, encoding: PositionEncoding) -> Tensor:
         rank, content_dim, rope_dim = self.kv_rank, self.content_dim, self.rope_dim

@@ -61,6 +61,10 @@ class LinearAttention(SelfAttention):
         self, q: Tensor, k: Tensor, v: Tensor, tokens: Tokens, encoding: PositionEncoding
     ) -> Tensor:
         seq, cache, mask = q.shape[2], tokens.cache, tokens.key_padding_mask
+        if tokens.allowed is not None:
+            raise ValueError(
+                "attention_mask has a row for each query, but linear attention keeps only sums of keys"
+            )
         if mask is not None:
             k = k * mask[:, None, mask.shape[1] - seq :, None]
         turned_q, turned_k = encoding.encode_qk(q, k, tokens.positions, tokens.offset)
@@ -75,7 +79,7 @@ class LinearAttention(SelfAttention):
         numerator, outer_sum = weigh(turned_q, turned_k, v, state[..., :-1])
         denominator, key_sum = weigh(q, k, torch.ones_like(v[..., :1]), state[..., -1:])
         if cache is not None:
-            cache.replace([torch.cat((outer_sum, key_sum), -1)], seq, mask)
+            cache.replace("sums", [torch.cat((outer_sum, key_sum), -1)], seq, mask)
         return numerator / F.threshold(denominator, 0.0, 1.0)  # it is 0 where all is padding
 
 

@@ -90,6 +90,6 @@ def _zones(encoding: Any, q_positions: Tensor, visibility: Visibility, first: in
     slots = torch.arange(far_from_all.shape[1], device=far_from_all.device)
     edges = torch.stack((slots.where(~far_from_all, first).min(), slots.where(far_from_some, -1).max() + 1))
     mixed, near = edges.tolist()
-    if visibility.window is not None or visibility.documents is not None:
-        return 0, near  # these rules differ by query, so every key needs a mask
+    if visibility.differs_by_query():
+        return 0, near  # every key needs a mask
     return min(mixed, near, first), near

@@ -23,6 +23,26 @@ def attend_block(
     dropout: float,
 ) -> Tensor:
     """For the queries from key `first` on."""
+    if visibility.allowed is None:
+        return _attend(q, k, v, visibility, first, encoding, scale, dropout)
+    # A query that may see nothing gets zeros. Meanwhile it sees everything, since an empty softmax is NaN.
+    visible = visibility.mask(first, q.shape[2], k.shape[2], q.device)
+    assert visible is not None
+    sees_some = visible.any(-1, keepdim=True)
+    visibility = Visibility(False, None, None, None, visibility.positions, visible | ~sees_some)
+    return _attend(q, k, v, visibility, first, encoding, scale, dropout) * sees_some
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    visibility: Visibility,
+    first: int,
+    encoding: PositionEncoding | None,
+    scale: float,
+    dropout: float,
+) -> Tensor:
     queries, keys, bias = q.shape[2], k.shape[2], None
     if encoding is not None:
         assert visibility.positions is not None
@@ -58,6 +78,7 @@ def _is_worth_sliding(
     return (
         visibility.key_padding_mask is None
         and visibility.documents is None
+        and visibility.allowed is None
         and bool((positions.diff() == 1).all())
     )
 

@@ -30,10 +30,15 @@ def for_shard(
     """The visibility of this rank's rows, the encoding's parameters as plain tensors, and the rank's first head."""
     rows, heads = spans(q)[:2]
     mask, documents, positions = [
-        None if fact is None else take(fact, {0: rows}, q) for fact in visibility[2:]
+        None if fact is None else take(fact, {0: rows}, q) for fact in visibility[2:5]
     ]
+    allowed = None if visibility.allowed is None else take(visibility.allowed, {0: rows, 1: heads}, q)
     parameters = [] if encoding is None else [take(value, {}, q) for value in encoding.parameters()]
-    return Visibility(visibility.causal, visibility.window, mask, documents, positions), parameters, heads[0]
+    return (
+        Visibility(visibility.causal, visibility.window, mask, documents, positions, allowed),
+        parameters,
+        heads[0],
+    )
 
 
 def share_of(

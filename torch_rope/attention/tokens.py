@@ -29,6 +29,7 @@ class Tokens:
     key_padding_mask: Tensor | None  # (batch, cached + seq), True for a real token
     documents: Tensor | None  # (1, seq)
     cache: KVCache | None
+    allowed: Tensor | None = None  # the caller's mask for each query, with four dimensions
     remembered: bool = False  # the mask is the cache's, so the new tokens are real
     captured: bool = False  # in a CUDA graph, which must read the cache's length on the device
 
@@ -38,6 +39,20 @@ class Tokens:
         if mask is None or self.remembered:
             return x
         return torch.where(distributed_like(mask.narrow(1, mask.shape[1] - seq, seq)[..., None], x), x, 0.0)
+
+    def allowed_for(self, keys: int, heads: int) -> Tensor | None:
+        """The caller's mask for each query, checked."""
+        allowed, (batch, seq, _) = self.allowed, self.x.shape
+        if allowed is not None and (
+            allowed.shape[0] not in (1, batch)
+            or allowed.shape[1] not in (1, heads)
+            or allowed.shape[2:] != (seq, keys)
+        ):
+            raise ValueError(
+                f"attention_mask has a row for each query, so it must be (batch, queries, keys) = ({batch}, {seq}, "
+                f"{keys}) or (batch, heads, queries, keys) with {heads} heads, not {tuple(allowed.shape)}"
+            )
+        return allowed
 
     def with_cache(
         self, new: list[Tensor], q: Tensor, block: nn.Module, encoding: PositionEncoding, window: int | None
@@ -49,6 +64,9 @@ class Tokens:
             positions = resolve_positions(
                 self.positions, self.offset, batch, seq, q.device, encoding.num_axes
             )
+        allowed = self.allowed_for(
+            seq + (0 if cache is None or self.allowed is None else cache.length), q.shape[1]
+        )
         if cache is not None:
             recorded = torch.is_grad_enabled() and any(
                 x.requires_grad for x in (q, *new, *block.parameters())
@@ -58,6 +76,7 @@ class Tokens:
                     raise ValueError(_NOT_CAPTURABLE)
                 new, mask = cache.append_captured(new)
                 return new, Visibility(False, None, mask), None
+            cache.window = window
             if positions is not None:
                 new = [*new, cache.promote_last(_as_held(positions, batch, encoding.num_axes))]
             new = cache.append(
@@ -67,8 +86,10 @@ class Tokens:
                 positions = _from_held(new.pop())
             if mask is not None:
                 mask = mask.narrow(1, mask.shape[1] - new[0].shape[2], new[0].shape[2])
+            if allowed is not None:
+                allowed = allowed.narrow(3, allowed.shape[3] - new[0].shape[2], new[0].shape[2])
         first_axis = None if positions is None else by_axis(positions)[0]
-        return new, Visibility(causal, window, mask, self.documents, first_axis), positions
+        return new, Visibility(causal, window, mask, self.documents, first_axis, allowed), positions
 
     def _tokens_to_keep(self, cache: KVCache, visibility: Visibility) -> int | None:
         mask = visibility.key_padding_mask
@@ -122,6 +143,9 @@ def locate(
             x, slots.next_positions() if positions is None else positions, 0, None, None, cache, captured=True
         )
     cached = 0 if cache is None else cache.length
+    allowed = None
+    if isinstance(attention_mask, Tensor) and attention_mask.ndim in (3, 4):
+        allowed, attention_mask = _mask_by_query(attention_mask, packed and batch > 1).to(x.device), None
     mask = _key_padding_mask(attention_mask, cache, batch, cached, seq, x.device)
     if positions is not None and mask is not None:  # whatever stands at padding must do no harm
         positions = torch.where(mask.narrow(1, cached, seq), positions.to(x.device), 0)
@@ -129,7 +153,7 @@ def locate(
         if positions is None and mask is not None:
             positions = count_tokens(mask).narrow(1, cached, seq)
         offset = cached if positions is None else 0
-        return Tokens(x, positions, offset, mask, None, cache, remembered=attention_mask is None)
+        return Tokens(x, positions, offset, mask, None, cache, allowed, remembered=attention_mask is None)
 
     bounds, total = document_bounds(cu_seqlens, batch * seq)
     bounds = bounds.to(x.device)
@@ -143,7 +167,18 @@ def locate(
     else:
         before = torch.nn.functional.pad(mask[0].cumsum(0), (1, 0))
         positions = (before[:-1] - before[bounds][documents]) * mask
-    return Tokens(x.reshape(1, total, dim), positions, 0, mask, documents[None], None)
+    return Tokens(x.reshape(1, total, dim), positions, 0, mask, documents[None], None, allowed)
+
+
+def _mask_by_query(mask: Tensor, joins_rows: bool) -> Tensor:
+    if mask.dtype is not torch.bool:
+        raise TypeError(
+            f"attention_mask is {summarize(mask)}; a mask for each query must be boolean, True where a query may "
+            "see a key. For an additive mask, pass attention_mask == 0"
+        )
+    if joins_rows:
+        raise ValueError("cu_seqlens joins the batch's rows, so a mask for each query needs x as one row")
+    return mask if mask.ndim == 4 else mask[:, None]
 
 
 def _key_padding_mask(

@@ -12,7 +12,7 @@ class Visibility(NamedTuple):
     """The rules, and facts about each key as (batch or 1, keys). The queries are keys too, by default the last.
 
     `key_padding_mask` is True for a real token. With a `window`, a query sees keys fewer than that many
-    real tokens away.
+    real tokens away. `allowed` is the caller's own mask, (batch or 1, heads or 1, queries, keys).
     """
 
     causal: bool
@@ -20,23 +20,28 @@ class Visibility(NamedTuple):
     key_padding_mask: Tensor | None = None
     documents: Tensor | None = None
     positions: Tensor | None = None
+    allowed: Tensor | None = None
 
-    def narrow(self, start: int, stop: int) -> "Visibility":
-        mask, documents, positions = (None if fact is None else fact[:, start:stop] for fact in self[2:])
-        return Visibility(self.causal, self.window, mask, documents, positions)
+    def narrow(self, start: int, stop: int, queries: slice = slice(None)) -> "Visibility":
+        """For the keys from `start` to `stop`, and those queries."""
+        mask, documents, positions = (None if fact is None else fact[:, start:stop] for fact in self[2:5])
+        allowed = None if self.allowed is None else self.allowed[:, :, queries, start:stop]
+        return Visibility(self.causal, self.window, mask, documents, positions, allowed)
 
     def is_just_causal(self) -> bool:
-        return (
-            self.causal and self.window is None and self.key_padding_mask is None and self.documents is None
-        )
+        return self.causal and self.key_padding_mask is None and not self.differs_by_query()
+
+    def differs_by_query(self) -> bool:
+        """Apart from causality."""
+        return self.window is not None or self.documents is not None or self.allowed is not None
 
     def mask(self, first: int, queries: int, keys: int, device: torch.device) -> Tensor | None:
-        """(batch or 1, 1, queries or 1, keys) for the queries from key `first` on; None if all is visible."""
+        """(batch or 1, heads or 1, queries or 1, keys) for the queries from key `first` on; None for all."""
         ordered, mask = self.causal and queries != 1, self.key_padding_mask
-        if not ordered and self.window is None and self.documents is None:
+        if not ordered and not self.differs_by_query():
             # A row of nothing but padding sees itself, since an empty softmax is NaN.
             return None if mask is None else (mask | ~mask.any(-1, keepdim=True))[:, None, None]
-        rules = []
+        rules = [] if self.allowed is None else [self.allowed]
         slot_window = self.window if mask is None else None
         if ordered or slot_window is not None:
             rules.append(band(first, queries, keys, self.causal, slot_window, device))
