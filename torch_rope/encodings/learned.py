@@ -15,6 +15,8 @@ from torch_rope._core.precision import compute_dtype
 from torch_rope.encodings.absolute import AbsoluteEncoding
 
 _INITIAL_STD = 0.02
+# torch's filters for a grid of one, two and three axes. The first of each is the default.
+_FILTERS = {1: ("linear",), 2: ("bicubic", "bilinear"), 3: ("trilinear",)}
 
 
 class _LearnedTable(AbsoluteEncoding):
@@ -33,7 +35,21 @@ class _LearnedTable(AbsoluteEncoding):
         nn.init.normal_(self.weight, std=_INITIAL_STD)
 
     def forward(self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
-        """Add the rows of `positions + offset` to `x`, which is (batch, seq, dim) or (seq, dim)."""
+        """Add each token's row to `x`.
+
+        Args:
+            x: The embeddings, (batch, seq, dim) or (seq, dim).
+            positions: Integers, (seq,) or (batch, seq). The default counts from 0.
+            offset: What to add to the positions: an int, or one for each row, (batch,).
+
+        Returns:
+            A tensor with the shape and dtype of `x`.
+
+        Example:
+            >>> table = LearnedEmbedding(16, 8)
+            >>> torch.equal(table(torch.zeros(3, 8), offset=5), table.weight[5:8])
+            True
+        """
         if positions is None:
             self._check_whole(x)
         return super().forward(x, positions, offset=offset)
@@ -42,7 +58,18 @@ class _LearnedTable(AbsoluteEncoding):
         """Raise if `x` cannot do without positions."""
 
     def rows(self, positions: Tensor) -> Tensor:
-        """The row of each position, (..., dim)."""
+        """Look up rows of the table.
+
+        Args:
+            positions: Integers of any shape.
+
+        Returns:
+            The row of each position, (..., dim).
+
+        Example:
+            >>> LearnedEmbedding(16, 8).rows(torch.tensor([[0, 5]])).shape
+            torch.Size([1, 2, 8])
+        """
         check_position_values("positions", positions)
         if positions.is_floating_point():
             raise TypeError(
@@ -76,13 +103,18 @@ class _LearnedTable(AbsoluteEncoding):
 
 
 class LearnedEmbedding(_LearnedTable):
-    """Adds row `position + index_offset` of `weight`, which loads GPT-2's `wpe` as it is.
+    """Adds one trained row for each position, as GPT-2 and BERT do. `weight` loads GPT-2's `wpe` as it is.
 
-    The table has `max_positions + index_offset` rows; OPT and BART use an offset of 2.
+    Args:
+        max_positions: How many positions have a row. A later position is an `IndexError`.
+        dim: The width of the embeddings.
+        index_offset: How many reserved rows come before that of position 0. OPT and BART have 2.
+            `weight` is (max_positions + index_offset, dim).
 
-    >>> LearnedEmbedding(1024, 8)(torch.zeros(1, 1025, 8))
-    Traceback (most recent call last):
-    IndexError: position 1024 is outside the table: max_positions=1024 allows 0 to 1023; see resize()
+    Example:
+        >>> LearnedEmbedding(1024, 8)(torch.zeros(1, 1025, 8))
+        Traceback (most recent call last):
+        IndexError: position 1024 is outside the table: max_positions=1024 allows 0 to 1023; see resize()
     """
 
     _settings = ("max_positions", "dim", "index_offset")
@@ -90,13 +122,22 @@ class LearnedEmbedding(_LearnedTable):
     def resize(self, max_positions: int, method: str = "interpolate") -> "LearnedEmbedding":
         """Change the length, in place. `weight` is a new parameter, so build the optimiser afterwards.
 
-        "interpolate" stretches the table linearly and keeps its first and last rows. "extend" keeps every
-        row where it is, and fills new ones by repeating the table.
+        Args:
+            max_positions: The new number of positions.
+            method: "interpolate" stretches the table linearly and keeps its first and last rows. "extend"
+                keeps every row where it is, and fills new ones by repeating the table.
+
+        Returns:
+            This module.
+
+        Example:
+            >>> LearnedEmbedding(512, 8).resize(1024, "extend").weight.shape
+            torch.Size([1024, 8])
         """
         check_int("max_positions", max_positions)
         reserved, table = self.weight.detach().split([self.index_offset, self.max_positions])
         if method == "interpolate":
-            table = _interpolate(table, (len(table),), (max_positions,))
+            table = _interpolate(table, (len(table),), (max_positions,), "linear")
         elif method == "extend":
             table = table[torch.arange(max_positions, device=table.device) % len(table)]
         else:
@@ -106,12 +147,19 @@ class LearnedEmbedding(_LearnedTable):
 
 
 class LearnedGridEmbedding(_LearnedTable):
-    """One row for each patch of an image or video, in row-major order, after `prefix_tokens` such as CLS.
+    """Adds one trained row for each patch of an image or video, as ViT does.
 
     Positions are token indices; pass them to encode some of the patches only.
 
-    >>> LearnedGridEmbedding((14, 14), 8, prefix_tokens=1).resize((24, 24)).weight.shape
-    torch.Size([577, 8])
+    Args:
+        grid: The number of patches along each of one to three axes. Patches are in row-major order.
+        dim: The width of the embeddings.
+        prefix_tokens: How many tokens, such as CLS, come before the patches and have rows of their own.
+            `weight` is (prefix_tokens + patches, dim).
+
+    Example:
+        >>> LearnedGridEmbedding((14, 14), 8, prefix_tokens=1)(torch.zeros(2, 197, 8)).shape
+        torch.Size([2, 197, 8])
     """
 
     _settings = ("dim", "prefix_tokens")
@@ -121,11 +169,36 @@ class LearnedGridEmbedding(_LearnedTable):
         super().__init__(check_int("prefix_tokens", prefix_tokens, minimum=0) + math.prod(grid), dim)
         self.grid, self.prefix_tokens = grid, prefix_tokens
 
-    def resize(self, grid: Sequence[int]) -> "LearnedGridEmbedding":
-        """Interpolate to another grid, in place: bicubic for images, as ViT does, and linear otherwise."""
+    def resize(
+        self, grid: Sequence[int], mode: str | None = None, *, antialias: bool = False
+    ) -> "LearnedGridEmbedding":
+        """Interpolate to another grid, in place. `weight` is a new parameter, so build the optimiser afterwards.
+
+        The defaults match ViT, DINOv2, CLIP and SigLIP in transformers. `antialias=True` matches timm, and
+        `mode="bilinear", antialias=True` matches SigLIP 2.
+
+        Args:
+            grid: The new number of patches along each axis. The prefix tokens keep their rows.
+            mode: The filter, as `torch.nn.functional.interpolate` names it. Images take "bicubic", the
+                default, or "bilinear". One axis takes "linear", and three take "trilinear".
+            antialias: Whether to widen the filter when the grid shrinks. This is for images only. It also
+                selects another bicubic kernel, so it matters when the grid grows too.
+
+        Returns:
+            This module.
+
+        Example:
+            >>> LearnedGridEmbedding((16, 16), 8).resize((12, 20), "bilinear", antialias=True).weight.shape
+            torch.Size([240, 8])
+        """
         grid = _checked_grid(grid, [len(self.grid)])
+        filters = _FILTERS[len(grid)]
+        if mode not in (None, *filters):
+            raise ValueError(f"mode={mode!r} must be {' or '.join(map(repr, filters))} for grid={grid}")
+        if antialias and len(grid) != 2:
+            raise ValueError(f"antialias=True needs a grid of two axes, and grid={grid}; leave it out")
         prefix, table = self.weight.detach().tensor_split([self.prefix_tokens])
-        table = _interpolate(table, self.grid, grid)
+        table = _interpolate(table, self.grid, grid, mode or filters[0], antialias)
         self.weight, self.grid = nn.Parameter(torch.cat((prefix, table)), self.weight.requires_grad), grid
         return self
 
@@ -147,10 +220,11 @@ def _checked_grid(grid: Sequence[int], ranks: Sequence[int]) -> tuple[int, ...]:
     return tuple(check_int("a grid's size", size) for size in grid)
 
 
-def _interpolate(table: Tensor, old: tuple[int, ...], new: tuple[int, ...]) -> Tensor:
-    channels_first = rearrange(table.to(compute_dtype(table.dtype)), "tokens dim -> 1 dim tokens").unflatten(
-        2, old
+def _interpolate(
+    table: Tensor, old: tuple[int, ...], new: tuple[int, ...], mode: str, antialias: bool = False
+) -> Tensor:
+    channels_first = rearrange(table.to(compute_dtype(table.dtype)), "tokens dim -> 1 dim tokens")
+    resized = nn.functional.interpolate(
+        channels_first.unflatten(2, old), new, mode=mode, align_corners=len(old) == 1, antialias=antialias
     )
-    mode = ("linear", "bicubic", "trilinear")[len(old) - 1]
-    resized = nn.functional.interpolate(channels_first, new, mode=mode, align_corners=len(old) == 1)
     return rearrange(resized, "1 dim ... -> (...) dim").to(table.dtype)
