@@ -41,6 +41,7 @@ REPAIRS: dict[str, dict[str, Any]] = {
     "deepseek_v2": _EXPERTS,
     "diffusion_gemma_text": {"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 64},
     "dots1": _EXPERTS,
+    "dots3_note_vision_encoder": {"mlp_layer_types": ["dense"] * DEPTH},
     "esm": {"vocab_size": 33, "pad_token_id": 1, "position_embedding_type": "rotary", "token_dropout": False},
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "glm4v_moe_text": {"head_dim": 128},
@@ -78,6 +79,17 @@ _STACKS = {
     "t5_gemma_module": "T5GemmaEncoder",
 }
 _NEEDS_TOKENS = {"deepseek_v4", "esmc", "neomme", "t5gemma2_decoder"}
+# Stacks that make their own positions, or want inputs such as audio. Their attention layers are called directly.
+BY_PARTS = frozenset(
+    """
+    blt_local_decoder blt_local_encoder cohere_asr_v2_encoder csm_depth_decoder_model deepseek_ocr2_encoder
+    dia_decoder dia_encoder dots3_note_audio_encoder glmasr_encoder lasr_encoder liquid_codec_decoder
+    liquid_codec_encoder mimi_decoder mimi_encoder muse_glimmer_assistant
+    nemotron3_5_transcribe_word_timestamp pe_audio_encoder pe_audio_video_encoder pe_video_encoder
+    pocket_tts_audio_tokenizer_decoder pocket_tts_audio_tokenizer_encoder
+    """.split()  # noqa: SIM905
+)
+GRID = (4, 6)  # the patches of the image that a vision tower is shown
 _CONDITIONING = {
     "t5gemma2_decoder": "encoder_hidden_states",
     "moonshine_streaming": "encoder_hidden_states",
@@ -140,12 +152,19 @@ def build_hollow(config: PreTrainedConfig, build: Callable[..., nn.Module] | Non
     """A model whose buffers are real and whose weight matrices take no memory."""
     build = build or model_class(config)
     config._attn_implementation = "eager"
-    with mock.patch.object(PreTrainedModel, "post_init", lambda model: None), _Hollow():
+    with (
+        mock.patch.object(PreTrainedModel, "post_init", lambda model: None),
+        mock.patch.object(transformers.AutoModelForImageClassification, "from_config"),  # it may need timm
+        _Hollow(),
+    ):
         return build(config).eval()
 
 
-def watch(model: nn.Module, positions: Tensor) -> dict[int, Observation]:
-    """Run on `positions`, (1, tokens) or (axes, 1, tokens) from 0. Layers that never attend are left out."""
+def watch(model: nn.Module, positions: Tensor | None) -> dict[int, Observation]:
+    """Run on `positions`, (1, tokens) or (axes, 1, tokens) from 0, or on an image of `GRID` patches.
+
+    Layers that never attend are left out.
+    """
     observed: dict[int, Observation] = {}
     layer_of = {}
     for name, module in model.named_modules():
@@ -173,6 +192,21 @@ def watch(model: nn.Module, positions: Tensor) -> dict[int, Observation]:
         if hasattr(module, "_attn"):  # GPT-NeoX Japanese has its own attention function
             module._attn = functools.partial(attend, module)
             module._merge_heads = lambda heads, *sizes: heads.flatten(2)
+    with (
+        mock.patch.object(AttentionInterface, "get_interface", lambda *args: attend),
+        _Hollow(),
+        torch.no_grad(),
+    ):
+        if positions is None:
+            model(**_image_inputs(model))
+        elif model.config.model_type in BY_PARTS:
+            _run_attention(model, positions)
+        else:
+            model(**_text_inputs(model, positions))
+    return observed
+
+
+def _text_inputs(model: nn.Module, positions: Tensor) -> dict[str, Any]:
     tokens = positions.shape[-1]
     accepted = inspect.signature(model.forward).parameters
     inputs = {"position_ids": positions, "use_cache": False}
@@ -183,13 +217,40 @@ def watch(model: nn.Module, positions: Tensor) -> dict[int, Observation]:
         inputs[name] = _ramp((1, tokens), model.config.hidden_size)
     if name := _CONDITIONING.get(model.config.model_type):
         inputs[name] = _ramp((1, tokens), model.config.hidden_size)
-    with (
-        mock.patch.object(AttentionInterface, "get_interface", lambda *args: attend),
-        _Hollow(),
-        torch.no_grad(),
-    ):
-        model(**inputs)
-    return observed
+    return inputs
+
+
+def _image_inputs(model: nn.Module) -> dict[str, Any]:
+    config, (height, width) = model.config, GRID
+    accepted, side = inspect.signature(model.forward).parameters, config.patch_size
+    if "grid_thw" not in accepted:
+        return {"pixel_values": torch.zeros(1, 3, height * side, width * side)}
+    patches = torch.zeros(height * width, 3 * getattr(config, "temporal_patch_size", 1) * side**2)
+    return {next(iter(accepted)): patches, "grid_thw": torch.tensor([[1, height, width]])}
+
+
+def _run_attention(model: nn.Module, positions: Tensor) -> None:
+    own = {
+        name: part for name, part in model.named_modules() if getattr(part, "config", None) is model.config
+    }
+    rotary = next(part for part in own.values() if "Rotary" in type(part).__name__)
+    hidden = _ramp((1, positions.shape[-1]), model.config.hidden_size)
+    by_layer = "layer_type" in inspect.signature(rotary.forward).parameters
+    for name, part in own.items():
+        if type(part).__name__.endswith("Attention") and "cross" not in name:
+            layer_type = [model.config.layer_types[part.layer_idx]] if by_layer else []
+            tables = rotary(hidden, positions, *layer_type)
+            inputs = {"hidden_states": hidden, "position_embeddings": tables, "attention_mask": None}
+            if "context_hidden_states" in inspect.signature(part.forward).parameters:
+                inputs["context_hidden_states"] = hidden[:, :0]
+            part(**inputs)
+
+
+def patch_positions(merge: int) -> Tensor:
+    """The (row, column) of each patch of `GRID`, as (2, 1, patches), in blocks of `merge` by `merge`."""
+    height, width = GRID
+    patches = torch.cartesian_prod(torch.arange(height), torch.arange(width)).T
+    return patches.reshape(2, 1, height // merge, merge, -1, merge).transpose(3, 4).flatten(2)
 
 
 class _Hollow(TorchFunctionMode):

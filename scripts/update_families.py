@@ -29,22 +29,35 @@ MODEL_FIELDS = (
 
 # Rotary types without a `rope_parameters` field.
 OLDER_ROTARY = ("codegen", "cohere2_moe", "esm", "gptj", "roformer")
-# Types that do not run on plain embeddings at chosen positions. They have a row only if one was written.
+# Types that the probe cannot follow. They have a row only if one was written.
 UNWATCHED = frozenset(
     """
-    blt blt_local_decoder blt_local_encoder cohere_asr_v2_encoder csm_depth_decoder_model
-    deepseek_ocr2_encoder dia_decoder dia_encoder dots3_note_audio_encoder efficientloftr eomt_dinov3
-    glmasr_encoder idefics lasr_encoder liquid_codec_decoder liquid_codec_encoder llama4_vision_model
-    mimi_decoder mimi_encoder mistral_large4_text muse_glimmer_assistant
-    nemotron3_5_transcribe_word_timestamp neucodec pe_audio_encoder pe_audio_video_encoder pe_video_encoder
-    pocket_tts_audio_tokenizer pocket_tts_audio_tokenizer_decoder pocket_tts_audio_tokenizer_encoder
-    qwen2_5_omni_dit roformer timesfm2_5 xcodec2
+    blt efficientloftr eomt_dinov3 idefics llama4_vision_model mistral_large4_text neucodec
+    pocket_tts_audio_tokenizer qwen2_5_omni_dit roformer timesfm2_5 xcodec2
     """.split()  # noqa: SIM905
 )
 
 SIZES = ("hidden_size", "num_attention_heads", "num_hidden_layers", "max_position_embeddings")
+WINDOW_KEYS = ("sliding_window", "use_sliding_window", "attention_chunk_size", "local_attention")
+GRID_KEYS = (
+    "hidden_size",
+    "embed_dim",
+    "num_attention_heads",
+    "num_hidden_layers",
+    "head_dim",
+    "rope_theta",
+    "spatial_merge_size",
+)
 KEYS_BY_KIND = {
-    "rotary": (*SIZES, "head_dim", "qk_rope_head_dim", "rotary_dim", "original_max_position_embeddings"),
+    "rotary": (
+        *SIZES,
+        "head_dim",
+        "qk_rope_head_dim",
+        "rotary_dim",
+        "original_max_position_embeddings",
+        *WINDOW_KEYS,
+    ),
+    "learned_grid": ("hidden_size", "image_size", "patch_size", "num_patches"),
     "learned": (*SIZES, "pad_token_id", "embedding_size", "input_embedding_size", "max_target_positions"),
     "sinusoidal": ("hidden_size", "max_position_embeddings", "pad_token_id"),
     "alibi": ("num_attention_heads", "max_seq_len"),
@@ -59,6 +72,7 @@ RULE_KEYS = (
     *("block_types", "compress_rope_theta", "max_window_layers", "no_rope_layer_interval"),
     *("position_embedding_type", "prefix_dense_sliding_window_pattern", "sliding_window"),
     *("sliding_window_pattern", "use_sliding_window", "use_mem_rope", "pad_token_id", "max_source_positions"),
+    *("position_embeddings_type", "rotary_embedding_base"),
 )
 PERIOD_KEYS = (
     *("full_attention_interval", "global_attn_every_n_layers", "global_every_n_layers"),
@@ -71,7 +85,9 @@ INNER_KEYS = (
     {"text": "vlm_config"},
     {"encoder": "encoder", "decoder": "decoder"},
     {"encoder": "encoder_config", "decoder": "decoder_config"},
+    {"encoder": "encoder_config"},
 )
+TOWER_KEYS = {"vision": "vision_config", "audio": "audio_config"}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
 
 
@@ -114,7 +130,11 @@ def read_config(model_type: str, written: Row) -> Row:
     """The fields that the config class gives away."""
     kind, fields = written.get("kind", "rotary"), field_defaults(model_type)
     attention_keys = [key for key in written.get("attention", {}).values() if isinstance(key, str)]
-    keys = [*KEYS_BY_KIND[kind], *attention_keys, written.get("pairing_key")]
+    keys = [
+        *(GRID_KEYS if "grid" in written else KEYS_BY_KIND[kind]),
+        *attention_keys,
+        written.get("pairing_key"),
+    ]
     keys += RULE_KEYS if "rules" in written else ()
     keys += ("num_key_value_heads", "rms_norm_eps") if "attention" in written else ()
     aliases = {}
@@ -166,7 +186,8 @@ def _layer_types(model_type: str, depth: int, **settings: Any) -> list[str] | No
 
 def _layer_pattern(model_type: str) -> Row | None:
     """The shortest description that gives the default layer types at two depths."""
-    samples = [_layer_types(model_type, depth) for depth in (43, 44)]
+    depths = (44, 46) if model_type.startswith("liquid_codec") else (43, 44)  # it has no odd depths
+    samples = [_layer_types(model_type, depth) for depth in depths]
     if not all(samples) or {*samples[0], *samples[1]} == {"full_attention"}:
         return None
     for lead, period, from_end in ((a, b, c) for c in (False, True) for a in range(4) for b in range(1, 8)):
@@ -275,7 +296,8 @@ def read_inner(model_type: str) -> Row | None:
         if all(key in specs for key in keys.values()):
             return {
                 stack: [key, specs[key].model_type, specs[key].config_class is transformers.AutoConfig]
-                for stack, key in keys.items()
+                for stack, key in (keys | TOWER_KEYS).items()
+                if key in specs
             }
     return None
 

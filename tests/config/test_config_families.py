@@ -3,22 +3,17 @@
 import json
 
 import pytest
-import torch
 
 if not pytest.importorskip("transformers").__version__.startswith("5.27."):
     pytest.skip("the family table was measured on transformers 5.27", allow_module_level=True)
 
-from family_probe import DEPTH, REPAIRS, build_hollow, make_config, runnable_settings, watch
-from update_families import TABLE, UNWATCHED, YARN, rotary_types, update, with_rope
+from check_families import TOWERS, WATCHED, assert_agrees, assert_tower_agrees, verdict
+from family_probe import DEPTH, REPAIRS, make_config, runnable_settings
+from update_families import TABLE, YARN, update, with_rope
 
-from torch_rope import RotaryEmbedding
 from torch_rope.config import describe
 from torch_rope.config.families import family_table
 
-WATCHED = sorted(set(rotary_types()) - UNWATCHED)
-POSITIONS = torch.tensor([[0, 1, 50, 2000], [0, 2, 1500, 7], [0, 900, 3, 40]])
-# Its image positions are not a rotation, so the loader asks to be told that the input is text.
-OVERRIDES = {"hunyuan_vl_text": {"axes": None}}
 # YaRN is not an option here, or means something else.
 NO_YARN = {
     *("codegen", "cosmos3_edge_text", "ernie4_5_vl_moe_text", "esm", "gptj", "recurrent_gemma"),
@@ -46,53 +41,25 @@ def one_of_each_behaviour(model_types):
     return list(by_behaviour.values())
 
 
-def assert_agrees(model_type, settings):
-    """Both the config object and a file with only `settings` give each layer's rotation."""
-    config = make_config(model_type, **settings)
-    overrides = OVERRIDES.get(model_type, {})
-    description = describe(config, **overrides)
-    from_file = describe({"model_type": model_type, **settings}, **overrides)
-
-    model = build_hollow(config)
-    axes = {None: 0, "two_axes": 2}.get(family_table()[model_type].get("mrope"), 3)
-    positions = POSITIONS[:axes, None] if axes else POSITIONS[:1]
-    observed = watch(model, positions)
-    factors = [
-        value
-        for module in model.modules()
-        for name, value in vars(module).items()
-        if "attention_scaling" in name
-    ]
-    assert any(len(found.moving) for found in observed.values())
-    for layer in range(max(observed) + 1):
-        recipe = description.recipe(layer)
-        assert from_file.layer(layer) == description.layer(layer)
-        assert (recipe is not None) == (layer in observed and len(observed[layer].moving) > 0), (
-            f"layer {layer}"
-        )
-        if recipe:
-            rope = RotaryEmbedding(**recipe.settings)
-            assert_rotates_like(rope, observed[layer], positions, family_table()[model_type].get("latent"))
-            assert any(rope.attention_factor == pytest.approx(factor) for factor in factors or [1.0])
-
-
-def assert_rotates_like(rope, observed, positions, latent):
-    queries = observed.queries[:, -rope.head_dim :] if latent else observed.queries
-    assert observed.moving[0] >= observed.queries.shape[1] - rope.head_dim
-    rotated = rope.rotate(queries[:1].expand_as(queries)[None, None], positions, length=2001)[0, 0]
-    rotated = rotated * queries[0] / rotated[0]  # what transformers gave at position 0 has the factor already
-    torch.testing.assert_close(rotated, queries, rtol=0, atol=5e-4 * queries[0].abs().max().item())
-    softmax_factor = observed.softmax_scale * observed.queries.shape[1] ** 0.5 if latent else 1.0
-    assert rope.softmax_scale_factor == pytest.approx(softmax_factor)
-
-
 def test_enough_types_are_compared():
-    assert len(WATCHED) >= 170
+    assert len(WATCHED) >= 190 and len(TOWERS) >= 20
 
 
 @pytest.mark.parametrize("model_type", WATCHED)
 def test_defaults(model_type):
     assert_agrees(model_type, runnable_settings(model_type))
+
+
+@pytest.mark.parametrize("model_type", TOWERS)
+def test_vision_towers(model_type):
+    assert_tower_agrees(model_type)
+
+
+def test_the_check_tells_right_from_wrong_and_refused(monkeypatch):
+    assert [verdict(name)[0] for name in ("llama", "pixtral", "xcodec2")] == ["agrees", "agrees", "refused"]
+    for name in ("llama", "pixtral"):
+        monkeypatch.setitem(family_table()[name], "interleaved", True)
+        assert verdict(name)[0] == "wrong"
 
 
 @pytest.mark.parametrize("model_type", one_of_each_behaviour(sorted(set(WATCHED) - NO_YARN)))
@@ -175,7 +142,7 @@ def test_default_layer_types_at_other_depths():
         for depth in (9, 26):
             settings = {"num_hidden_layers": depth}
             ours = describe({"model_type": model_type, **settings})
-            if ours.kind == "rotary":
+            if ours.kind == "rotary" and not (model_type.startswith("liquid_codec") and depth % 2):
                 theirs = make_config(model_type, **settings).layer_types
                 assert [layer.type for layer in ours.layers] == theirs, (model_type, depth)
 

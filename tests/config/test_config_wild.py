@@ -12,7 +12,7 @@ import pytest
 
 from torch_rope import ALiBi, LearnedEmbedding, from_config
 from torch_rope.config import describe
-from torch_rope.scaling import DynamicNTK, Llama3, LongRoPE, YaRN
+from torch_rope.scaling import DynamicNTK, Linear, Llama3, LongRoPE, YaRN
 
 FOLDER = Path(__file__).parents[3] / "shared" / "hf_configs" / "wild"
 pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="../shared/hf_configs is absent")
@@ -27,9 +27,11 @@ ROTARY = {
     "doge-120m-moe": (128, 128, 1e4, False, (DynamicNTK, 4)),
     "eurobert-210m": (64, 64, 2.5e5, False, None),
     "exaone-4.5-33b": (128, 128, 1e6, False, (Llama3, 16)),
+    "flux.1-dev-transformer": (128, 128, 1e4, True, None),
     "glm-4-9b": (128, 64, 1e4, True, None),
     "glm-4-9b-chat-1m": (128, 64, 1e8, True, None),
     "glm-4.1v-flat": (128, 64, 1e4, True, None),
+    "gte-multilingual-base.abridged": (64, 64, 1.6e5, False, (Linear, 8 ** (2 / 64))),
     "gte-qwen2-7b": (128, 128, 1e6, False, None),
     "internlm2-reward": (128, 128, 1e6, False, None),
     "jina-embeddings-v3": (64, 64, 2e4, False, None),
@@ -41,7 +43,9 @@ ROTARY = {
     "nomic-embed-text-v1.5": (64, 64, 1e3, False, None),
     "nomic-embed-text-v2-moe": (64, 64, 1e4, False, None),
     "pixtral-12b-params": (128, 128, 1e9, True, None),
+    "qwen-image-edit-transformer": (128, 128, 1e4, True, None),
     "trinity-mini": (128, 128, 1e4, False, None),
+    "wan2.2-transformer": (128, 128, 1e4, True, None),
 }
 HALVES = {"interleaved": False}
 AFTER_ADVICE = {
@@ -56,13 +60,10 @@ AFTER_ADVICE = {
 }
 REFUSED = {
     "baichuan2-13b": "no key says that the model is rotary",
-    "flux.1-dev-transformer": "diffusers",
     "jina-reranker-v2": "add the model_type",
     "llada": "rope=False",
     "nomic-embed-vision": "img_size",
-    "qwen-image-edit-transformer": "diffusers",
     "qwen3-asr": "pass the language model's own config",
-    "wan2.2-transformer": "diffusers",
 }
 
 
@@ -78,7 +79,7 @@ def summary(config, **overrides):
 
 
 def test_every_file_has_an_answer():
-    listed = {*ROTARY, *AFTER_ADVICE, *REFUSED, "dnabert-2", "gte-multilingual-base.abridged"}
+    listed = {*ROTARY, *AFTER_ADVICE, *REFUSED, "dnabert-2"}
     assert listed == {path.stem for path in FOLDER.glob("*.json")}
 
 
@@ -108,11 +109,6 @@ def test_right_after_other_advice():
     assert isinstance(table, LearnedEmbedding) and table.weight.shape == (1026, 768)
     rope = from_config(read("qwen3-asr")["thinker_config"]["text_config"])
     assert (rope.head_dim, rope.theta, rope.interleaved, rope.axes[:4]) == (128, 1e6, False, (0, 1, 2, 0))
-
-
-def test_a_rule_of_the_models_own_is_not_taken_for_ours():
-    with pytest.raises(ValueError, match=r"'ntk'.*only the model's code defines it"):
-        from_config(read("gte-multilingual-base.abridged"), **HALVES)
 
 
 def test_alibi():

@@ -1,7 +1,8 @@
-"""From a model's config to the encoding that the model was trained with, or a clear refusal."""
+"""From a model's config to the encoding that the model was trained with, or a clear refusal; and back."""
 
 from torch_rope.config.attention import attention_from_config, latent_attention_from_config
 from torch_rope.config.description import Description, LayerDescription, Recipe
+from torch_rope.config.export import to_config
 from torch_rope.config.loader import describe, from_config, rotary_from_config
 from torch_rope.config.source import Source, presets
 
@@ -19,4 +20,5 @@ __all__ = [
     "latent_attention_from_config",
     "presets",
     "rotary_from_config",
+    "to_config",
 ]

@@ -1,6 +1,8 @@
 """The settings of the encodings that are added: tables at the input, and biases on the scores."""
 
+import math
 from collections.abc import Callable
+from operator import floordiv
 
 from torch_rope.config.draft import Draft
 from torch_rope.config.rotary import head_width
@@ -25,6 +27,32 @@ def _learned(values: Values, draft: Draft) -> None:
     )
 
 
+def _learned_grid(values: Values, draft: Draft) -> None:
+    dim = _settle_width(values, draft)
+    draft.notes += values.family.get("notes", ())
+    origin = values.origin("num_patches", "image_size", "patch_size")
+    draft.settle("grid", lambda: _patch_grid(values, MAX_TABLE_VALUES // dim), origin)
+    draft.settle("prefix_tokens", lambda: values.family.get("prefix_tokens", 0))
+
+
+def _patch_grid(values: Values, most: int) -> tuple[int, ...]:
+    if "num_patches" in values.defaults:  # SigLIP 2 takes images of any shape, and stores a square table
+        side = math.isqrt(values.integer("num_patches", maximum=most))
+        if side**2 != values.get("num_patches"):
+            raise values.refusal("num_patches", "must be a square number")
+        return side, side
+    grid = tuple(map(floordiv, _sides(values, "image_size"), _sides(values, "patch_size")))
+    if not 1 <= math.prod(grid) <= most:
+        raise values.refusal("image_size", f"gives a grid of {grid}, and it must have 1 to {most} patches")
+    return grid
+
+
+def _sides(values: Values, key: str) -> list[int]:
+    value = values.get(key)
+    sides = value if isinstance(value, list | tuple) and len(value) == 2 else [value, value]
+    return [Values({key: side}).integer(key) for side in sides]
+
+
 def _sinusoidal(values: Values, draft: Draft) -> None:
     _settle_width(values, draft)
     _settle_offset(values, draft)
@@ -45,7 +73,7 @@ def _relative_bias(values: Values, draft: Draft) -> None:
     buckets, distance = "relative_attention_num_buckets", "relative_attention_max_distance"
     draft.settle("num_buckets", lambda: values.integer(buckets, maximum=_MAX_WIDTH), values.origin(buckets))
     draft.settle("max_distance", lambda: values.integer(distance), values.origin(distance))
-    draft.settle("bidirectional", lambda: values.stack == "encoder")
+    draft.settle("bidirectional", lambda: values.stack != "decoder")
 
 
 def _settle_width(values: Values, draft: Draft) -> int:
@@ -72,6 +100,7 @@ def _settle_offset(values: Values, draft: Draft) -> int:
 
 ADDITIVE_READERS: dict[str, Callable[[Values, Draft], None]] = {
     "learned": _learned,
+    "learned_grid": _learned_grid,
     "sinusoidal": _sinusoidal,
     "alibi": _alibi,
     "relative_bias": _relative_bias,

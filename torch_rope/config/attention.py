@@ -8,7 +8,7 @@ from torch_rope.config.families import family_table
 from torch_rope.config.layers import FULL, SLIDING, has_window
 from torch_rope.config.loader import describe_values, read_values
 from torch_rope.config.rotary import QUERY_SCALING, head_width
-from torch_rope.config.source import Source
+from torch_rope.config.source import Source, Token, read_source
 from torch_rope.config.values import Values, brief, is_number
 
 MAX_PROJECTION_VALUES = 2**30
@@ -16,9 +16,31 @@ _LATENT_FAMILIES = ("deepseek_v2", "deepseek_v3", "kimi_k2")
 _USE_THE_ENCODING = "build the block yourself, with from_config(source) as its encoding"
 
 
-def attention_from_config(source: Source, *, layer: int | str = 0) -> Attention:
-    """One layer's attention, ready for the checkpoint's weights. An absolute encoding is left out."""
-    values = read_values(source)
+def attention_from_config(
+    source: Source,
+    *,
+    layer: int | str = 0,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    token: Token = None,
+) -> Attention:
+    """Build one layer's attention, ready for the checkpoint's weights. This is `Attention.from_config`.
+
+    Args:
+        source: As in `from_config`. A family whose attention `Attention` would not reproduce is refused.
+        layer: A layer's index or type.
+        revision: A branch, tag or commit of the Hub repository.
+        subfolder: Where the config lies in the repository or folder.
+        token: A Hub access token.
+
+    Returns:
+        The block with its rotary encoding. An encoding that is added at the input is left out.
+
+    Example:
+        >>> attention_from_config({"model_type": "qwen3", "hidden_size": 256, "head_dim": 8}).head_dim
+        8
+    """
+    values = read_values(read_source(source, revision, subfolder, token))
     options = values.family.get("attention")
     if not options or (values.model_type and values.family.get("unlisted")):
         known = ", ".join(name for name, family in family_table().items() if "attention" in family)
@@ -26,7 +48,7 @@ def attention_from_config(source: Source, *, layer: int | str = 0) -> Attention:
             f"Attention would not reproduce model_type={brief(values.model_type)}; {_USE_THE_ENCODING}. "
             f"It reproduces {known}"
         )
-    rope = Values(values.mapping("rope_scaling") or values.mapping("rope_parameters"))
+    rope = values.rope_dict()
     unsupported = [(values, key) for key in (*options.get("unsupported", ()), "per_layer_config")]
     for place, key in [*unsupported, (rope, QUERY_SCALING)]:
         if place.get(key):
@@ -67,8 +89,27 @@ def attention_from_config(source: Source, *, layer: int | str = 0) -> Attention:
     )
 
 
-def latent_attention_from_config(source: Source) -> LatentAttention:
-    values = read_values(source)
+def latent_attention_from_config(
+    source: Source, *, revision: str | None = None, subfolder: str | None = None, token: Token = None
+) -> LatentAttention:
+    """Build the latent attention of DeepSeek-V2, V3 or Kimi K2. This is `LatentAttention.from_config`.
+
+    Args:
+        source: As in `from_config`.
+        revision: A branch, tag or commit of the Hub repository.
+        subfolder: Where the config lies in the repository or folder.
+        token: A Hub access token.
+
+    Returns:
+        The block with its rotary encoding, ready for the checkpoint's weights.
+
+    Example:
+        >>> sizes = {"hidden_size": 64, "num_attention_heads": 2, "kv_lora_rank": 8, "q_lora_rank": 8}
+        >>> config = {"model_type": "deepseek_v3", "qk_nope_head_dim": 8, "v_head_dim": 8, **sizes}
+        >>> latent_attention_from_config(config).encoding.head_dim
+        64
+    """
+    values = read_values(read_source(source, revision, subfolder, token))
     if values.model_type not in _LATENT_FAMILIES or not values.family.get("latent"):
         raise ValueError(
             f"LatentAttention would not reproduce model_type={brief(values.model_type)}; "

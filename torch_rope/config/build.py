@@ -8,6 +8,7 @@ from torch_rope.config.description import Recipe
 from torch_rope.encodings import (
     ALiBi,
     LearnedEmbedding,
+    LearnedGridEmbedding,
     PositionEncoding,
     Rectified,
     RotaryEmbedding,
@@ -18,6 +19,7 @@ from torch_rope.encodings import (
 _CLASSES: dict[str, type[PositionEncoding]] = {
     "rotary": RotaryEmbedding,
     "learned": LearnedEmbedding,
+    "learned_grid": LearnedGridEmbedding,
     "sinusoidal": SinusoidalEmbedding,
     "alibi": ALiBi,
     "relative_bias": T5Bias,

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_rope.config.layers import FULL, LINEAR, SLIDING, has_window, layer_types
-from torch_rope.config.unread import BUILD_IT, ROPE_KEYS
-from torch_rope.config.values import Values
+from torch_rope.config.rotary import head_width
+from torch_rope.config.unread import ROPE_KEYS
+from torch_rope.config.values import BUILD_IT, Values
 
 ConfigRule = Callable[[Values], None]
 CONFIG_RULES: dict[str, ConfigRule] = {}
@@ -27,7 +28,7 @@ def _does_not_rotate(values: Values, kind: str, **facts: Any) -> None:
 
 def _assume_types(values: Values, type_at: Callable[[int], str]) -> None:
     if not values.get("layer_types"):
-        values.stated["layer_types"] = [type_at(index) for index in range(values.depth())]
+        values.derive("layer_types", [type_at(index) for index in range(values.depth())])
 
 
 def _types_from_list(values: Values, key: str, type_of: Callable[[Any], str]) -> None:
@@ -55,12 +56,27 @@ def mpt(values: Values) -> None:
 
 
 @config_rule
-def mosaic_bert(values: Values) -> None:
-    """MosaicBERT and DNABERT-2 drop the table for ALiBi, and still say "absolute"."""
+def bert_alibi(values: Values) -> None:
+    """Jina's embedding models say "alibi". MosaicBERT and DNABERT-2 use it, and still say "absolute"."""
     if values.has("alibi_starting_size"):
         if values.get("position_embedding_type", "absolute") not in ("absolute", "alibi"):
             raise values.refusal("position_embedding_type", f"contradicts alibi_starting_size; {BUILD_IT}")
         values.amend_family(kind="alibi")
+    elif values.stated.get("position_embedding_type") == "alibi" and not values.family.get("unlisted"):
+        values.amend_family(kind="alibi")
+
+
+@config_rule
+def jina_rotary(values: Values) -> None:
+    """Jina's third embedding models rotate under XLM-RoBERTa's name."""
+    if values.stated.get("position_embedding_type") == "rotary" and values.has("rotary_emb_base"):
+        values.amend_family(kind="rotary", aliases={"rope_theta": "rotary_emb_base"})
+
+
+@config_rule
+def conformer(values: Values) -> None:
+    if values.get("position_embeddings_type") != "rotary":
+        raise values.refusal("position_embeddings_type", f"is not 'rotary', the one kind read; {BUILD_IT}")
 
 
 @config_rule
@@ -79,7 +95,7 @@ def fixed_table(values: Values) -> None:
 
 @config_rule
 def whisper(values: Values) -> None:
-    if values.stack == "encoder":
+    if values.stack != "decoder":
         spellings = {"max_position_embeddings": ["max_source_positions"]}
         values.amend_family(kind="sinusoidal", endpoint=True, spellings=spellings)
 
@@ -92,7 +108,7 @@ def granite_hybrid(values: Values) -> None:
 
 @config_rule
 def null_theta(values: Values) -> None:
-    rope = Values(values.mapping("rope_scaling") or values.mapping("rope_parameters"))
+    rope = values.rope_dict()
     if (rope if "rope_theta" in rope.stated else values).is_null("rope_theta"):
         values.amend_family(kind="none")
 
@@ -113,16 +129,17 @@ def zamba2(values: Values) -> None:
 @config_rule
 def generic(values: Values) -> None:
     """With no row to go by, the keys that are present decide."""
-    rope = Values(values.mapping("rope_scaling") or values.mapping("rope_parameters"))
+    rope = values.rope_dict()
     latent = values.has("qk_rope_head_dim")
-    values.amend_family(latent=latent, scales_softmax=latent)
+    values.amend_family(latent=latent, scales_softmax=latent or not rope.get("mscale_all_dim"))
     if rope.has("mrope_section"):
         values.amend_family(mrope="interleaved" if rope.flag("mrope_interleaved") else "chunked")
     if values.has("no_rope_layers"):
         values.amend_family(rules=["no_rope_layers"])
     _types_from_list(values, "attn_type_list", lambda softmax: FULL if softmax else LINEAR)
     window_everywhere(values)
-    mosaic_bert(values)
+    bert_alibi(values)
+    _gte(values)
 
 
 @config_rule
@@ -149,7 +166,7 @@ def nomic(values: Values) -> None:
         values.amend_family(reads_partial=True)
         values.stated["partial_rotary_factor"] = values.number("rotary_emb_fraction")
     if factor := values.optional_number("rotary_scaling_factor"):
-        rope = Values(values.mapping("rope_scaling") or values.mapping("rope_parameters"))
+        rope = values.rope_dict()
         if rope.number("factor", factor) != factor or rope.get("rope_type") not in (
             None,
             "default",
@@ -161,7 +178,22 @@ def nomic(values: Values) -> None:
             "rope_type": "dynamic",
             "factor": factor,
         }
-        values.stated["max_position_embeddings"] = values.integer("max_trained_positions", 2048)
+        trained = values.integer("max_trained_positions", 2048)
+        values.derive("max_position_embeddings", trained, "max_trained_positions")
+
+
+def _gte(values: Values) -> None:
+    """GTE's own code has the model_type "new", which alone would be too weak a sign."""
+    is_gte = values.model_type == "new" and "".join(values.items("architectures", str)).startswith("New")
+    if not is_gte or values.stated.get("position_embedding_type") != "rope":
+        return
+    values.amend_family(unlisted=False, attention=None)
+    # Its "ntk" multiplies theta by the factor, and then slows every pair a little.
+    rope = values.rope_dict()
+    if rope.stated.keys() == {"type", "factor"} and rope.get("type") == "ntk" and rope.number("factor") > 1:
+        factor, width = rope.number("factor"), head_width(values)
+        values.stated["rope_theta"] = values.number("rope_theta", 10_000.0) * factor
+        values.stated["rope_scaling"] = {"rope_type": "linear", "factor": factor ** (2 / width)}
 
 
 @config_rule
@@ -200,7 +232,7 @@ def deepseek_v4(values: Values) -> None:
             "head_dim"
         )
     values.amend_family(theta_keys={"main": "rope_theta", "compress": "compress_rope_theta"})
-    rope = values.mapping("rope_scaling") or values.mapping("rope_parameters")
+    rope = values.rope_dict().stated
     if rope and "compress" not in rope:
         scaling = {
             key: value for key, value in rope.items() if key not in ("rope_theta", "partial_rotary_factor")
@@ -230,6 +262,28 @@ def values_by_layer(values: Values) -> None:
                     raise values.refusal(key, f"must agree among the {layer_type!r} layers")
     if any(by_type.values()):
         values.stated |= {"rope_parameters": by_type, "rope_theta": None}
+
+
+# The channels of each axis in a video model
+
+
+@config_rule
+def wan(values: Values) -> None:
+    width = head_width(values)
+    side = width // 6 * 2
+    values.defaults["axes_dims"] = [width - 2 * side, side, side]
+
+
+@config_rule
+def cogvideox(values: Values) -> None:
+    if not values.flag("use_rotary_positional_embeddings"):
+        raise values.refusal(
+            "use_rotary_positional_embeddings", f"selects CogVideoX's own sinusoidal table; {BUILD_IT}"
+        )
+    if values.flag("use_learned_positional_embeddings"):
+        values.amend_family(adds_table=True)
+    width = head_width(values)
+    values.defaults["axes_dims"] = [width // 4, width // 8 * 3, width // 8 * 3]
 
 
 # Other ways to list the layer types

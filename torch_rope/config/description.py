@@ -11,10 +11,19 @@ from torch_rope.scaling import Scaling
 class Recipe:
     """How to build one encoding.
 
-    `settings` are its constructor's arguments. `origins` says who gave each: "file", "family",
-    "record" (our own entry in the file) or "override". A "rectified" recipe has the arguments of the
-    `RotaryEmbedding`, and `window` and `start` for the `Rectified` around it.
-    `notes` are things in the file that the encoding does not cover.
+    Args:
+        kind: The kind of encoding, as in `Description`.
+        settings: The arguments of its constructor. A "rectified" recipe has those of the `RotaryEmbedding`,
+            and `window` and `start` for the `Rectified` around it.
+        origins: Who gave each setting: "file", "family", "record" (our own entry in the file), "override",
+            or "derived" for one that follows from the others.
+        notes: What the encoding does not cover, and how to build positions that are not plain.
+
+    Example:
+        >>> from torch_rope.config import describe
+        >>> recipe = describe("qwen3-8b").recipe()
+        >>> recipe.kind, recipe.settings["theta"], recipe.origins["theta"]
+        ('rotary', 1000000.0, 'file')
     """
 
     kind: str
@@ -25,9 +34,17 @@ class Recipe:
 
 @dataclass(frozen=True)
 class LayerDescription:
-    """A layer's type, and its recipe: None if it uses no positions.
+    """One layer of a `Description`.
 
-    `rope_label` is the layer's key in `rope_parameters`. In nearly all families that is its type.
+    Args:
+        type: The layer's type, such as "full_attention".
+        rope_label: Its key in `rope_parameters`. In nearly all families that is its type.
+        recipe: How to build its encoding, or None if it uses no positions.
+
+    Example:
+        >>> from torch_rope.config import describe
+        >>> describe("gemma-3-4b").layer(0).type
+        'sliding_attention'
     """
 
     type: str
@@ -37,11 +54,21 @@ class LayerDescription:
 
 @dataclass(frozen=True)
 class Description:
-    """A model's position encodings.
+    """A model's position encodings, as `describe` returns them.
 
-    `kind` is rotary, rectified, learned, sinusoidal, alibi, relative_bias or none. `max_length` is the
-    longest context that the config claims; `trained_length` is the one before anything stretched it.
-    If `depth` is None, the layers are all alike and `layers` has one entry.
+    Args:
+        model_type: The family of the stack that was read, or its class in diffusers.
+        kind: "rotary", "rectified", "learned", "learned_grid", "sinusoidal", "alibi", "relative_bias" or "none".
+        depth: The number of layers. If it is None, they are all alike and `layers` has one entry.
+        max_length: The longest context that the config claims.
+        trained_length: The context before anything stretched it.
+        layers: One entry for each layer.
+
+    Example:
+        >>> from torch_rope.config import describe
+        >>> description = describe("llama-3.1-8b")
+        >>> description.depth, description.trained_length, description.max_length
+        (32, 8192, 131072)
     """
 
     model_type: str | None
@@ -62,7 +89,11 @@ class Description:
         return groups
 
     def recipe(self, layer: int | str | None = None) -> Recipe | None:
-        """The recipe of a layer, given by index or type; or that of all layers, which must then agree."""
+        """The recipe of some layers, or None if they use no positions.
+
+        Args:
+            layer: A layer's index or type. The default is all layers, which must then agree.
+        """
         if layer is None:
             chosen = list(self.layers)
         elif isinstance(layer, str):
@@ -79,6 +110,7 @@ class Description:
         return chosen[0].recipe
 
     def layer(self, index: int) -> LayerDescription:
+        """The layer at `index`, counted from 0."""
         last = None if self.depth is None else self.depth - 1
         index = check_int("layer", index, minimum=0, maximum=last)
         return self.layers[0 if self.depth is None else index]

@@ -15,11 +15,11 @@ Measured by `scripts/update_families.py`:
     reads_head_dim, reads_partial          whether the model obeys `head_dim` and `partial_rotary_factor`
     scales_softmax      whether YaRN's `mscale_all_dim` reaches the softmax
     mrope, mrope_section                   how pairs are shared among position axes
-    inner               a composite's language model, by stack: [key, model_type, may the file name another]
+    inner               a composite's parts, by stack: [key, model_type, may the file name another]
 
 Written from the model's code:
 
-    kind                learned, sinusoidal, alibi, relative_bias or none; rotary if absent
+    kind                learned, learned_grid, sinusoidal, alibi, relative_bias or none; rotary if absent
     like                the type whose row serves, for models that ship their own code
     rules               functions in `config_rules.py` and `layer_rules.py` that read the family's own keys
     spellings           the only names under which a key is read
@@ -28,6 +28,11 @@ Written from the model's code:
     rope_labels         the name of each layer type's rope dict, where it has another
     theta_on_top        a composite's own `rope_theta` is meant for its language model
     index_offset, endpoint      the rows of an absolute table; "padding" means `pad_token_id` + 1
+    grid                how the pairs of an image or video model are shared among axes; see `grid.py`
+    prefix_tokens       the rows of a learned grid that come before the patches
+    positions           how a grid model's positions are built, by their name in `grid.py`
+    adds_table          a model that rotates also adds a learned table
+    notes               what else the encoding does not cover
     ignores             keys that look as if they bear on positions, and that the model's code does not read
     refused             why no encoding does what the family does
     needs, unsupported  settings that no config determines; keys that must be unset
@@ -55,7 +60,13 @@ GENERIC: FamilyRow = {
     "aliases": {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"},
     "attention": {"qkv_bias": "attention_bias", "out_bias": "attention_bias", "window": True},
 }
-_LANGUAGE_MODEL_KEYS = ("text_config", "llm_config", "language_config")
+# Where a composite of an unknown family keeps each tower.
+_TOWER_KEYS = {
+    "text": ("text_config", "llm_config", "language_config"),
+    "vision": ("vision_config",),
+    "audio": ("audio_config",),
+}
+STACKS = ("encoder", "decoder", *_TOWER_KEYS)
 _MAX_NESTING = 4
 
 
@@ -64,27 +75,41 @@ def family_table() -> dict[str, FamilyRow]:
     return json.loads(Path(__file__).with_name("families.json").read_bytes())
 
 
-def language_model(config: Mapping[str, Any], stack: str) -> Values:
-    """The part of a config that describes the text stack, joined to its family's row."""
-    if stack not in ("encoder", "decoder"):
-        raise ValueError(f"stack={stack!r} must be 'encoder' or 'decoder'")
-    if params := read_params(config):
+def select_stack(config: Mapping[str, Any], stack: str) -> Values:
+    """The part of a config that describes one stack of layers, joined to its family's row."""
+    if stack not in STACKS:
+        raise ValueError(f"stack={brief(stack)} must be one of {', '.join(map(repr, STACKS))}")
+    if stack not in ("vision", "audio") and (params := read_params(config)):
         return params
-    outer, model_type = config, config.get("model_type") or _rotary_family_of_class(config)
+    outer = config
+    model_type = config.get("model_type") or config.get("_class_name") or _rotary_family_of_class(config)
     record: Mapping[str, Any] = {}
+    found = stack not in _TOWER_KEYS
     for _ in range(_MAX_NESTING):
         if entry := read_record(config.get(KEY)):
             record, model_type = entry, entry.get("model_type", model_type)
         if not isinstance(model_type, str | None):
             raise ValueError(f"model_type={brief(model_type)} must be a string")
         values = Values(config, _family(model_type), model_type or None, stack)
-        inner = _inner(values, stack)
-        if inner is None:
+        part = _part(values, "text" if found and stack in _TOWER_KEYS else stack)
+        if part is None:
+            if not found and not (stack == "vision" and is_grid(values.family)):
+                raise ValueError(
+                    f"stack={stack!r} names a tower of a composite model, and this config has no such tower; "
+                    "leave stack out, or pass the tower's own config"
+                )
             values.accept(KEY)
             values.record, values.outer = record, {} if config is outer else outer
             return values
-        config, model_type = inner
-    raise ValueError(f"the config nests more than {_MAX_NESTING} models deep; pass the language model's own")
+        name, config, model_type = part
+        found = found or name == stack
+        if name in ("vision", "audio"):  # the top level's record and rope keys are the language model's
+            outer, record = config, {}
+    raise ValueError(f"the config nests more than {_MAX_NESTING} models deep; pass the inner model's own")
+
+
+def is_grid(family: FamilyRow) -> bool:
+    return "grid" in family or family.get("kind") == "learned_grid"
 
 
 def family_of_class(config: Mapping[str, Any]) -> str | None:
@@ -109,24 +134,34 @@ def _family(model_type: str | None) -> FamilyRow:
     return family_table()[family["like"]] if "like" in family else family
 
 
-def _inner(outer: Values, stack: str) -> tuple[Mapping[str, Any], Any] | None:
+def _part(outer: Values, stack: str) -> tuple[str, Mapping[str, Any], Any] | None:
+    """One step into a composite: the part's name, config and type. A tower may lie inside the text part."""
     if outer.family is GENERIC:
-        for key in _LANGUAGE_MODEL_KEYS:
-            if nested := outer.mapping(key):
-                return nested, nested.get("model_type") or outer.model_type
-    if "inner" not in outer.family:
+        for name in (stack, "text"):
+            for key in _TOWER_KEYS.get(name, ()):
+                if nested := outer.mapping(key):
+                    return name, nested, nested.get("model_type") or outer.model_type
+    parts = outer.family.get("inner", {})
+    name = stack if stack in parts else "text"
+    if name not in parts:
+        if parts:
+            raise ValueError(
+                f"stack={stack!r} is not a part of this {outer.model_type!r} model; "
+                f"pass stack={' or '.join(map(repr, parts))}"
+            )
         return None
-    stacks = outer.family["inner"]
-    key, model_type, file_may_choose = stacks.get("text") or stacks[stack]
+    key, model_type, file_may_choose = parts[name]
     nested = outer.mapping(key)
     if not nested:
-        if not outer.has("num_attention_heads", "rope_theta", "rope_scaling", "rope_parameters"):
+        is_flat = outer.has("num_attention_heads", "rope_theta", "rope_scaling", "rope_parameters")
+        if name in ("vision", "audio") or not is_flat:
+            what = f"{name} tower" if name in ("vision", "audio") else "language model"
             raise ValueError(
-                f"this {outer.model_type!r} config has no {key}, which describes its language model; "
-                "add it, or pass the language model's own config"
+                f"this {outer.model_type!r} config has no {key}, which describes its {what}; "
+                f"add it, or pass the {what}'s own config"
             )
-        return {**outer.stated, KEY: None}, model_type  # older files keep everything at the top level
-    if outer.family.get("theta_on_top") and outer.has("rope_theta"):
+        return name, {**outer.stated, KEY: None}, model_type  # older files keep everything at the top level
+    if name == "text" and outer.family.get("theta_on_top") and outer.has("rope_theta"):
         rope = {**Values(nested).mapping("rope_parameters"), "rope_theta": outer.get("rope_theta")}
         nested = {**nested, "rope_parameters": rope}
-    return nested, (file_may_choose and nested.get("model_type")) or model_type
+    return name, nested, (file_may_choose and nested.get("model_type")) or model_type

@@ -2,17 +2,17 @@
 
 import re
 
-from torch_rope.config.families import family_of_class
+from torch_rope.config.families import family_of_class, is_grid
 from torch_rope.config.layers import FULL, NEVER_ROTATED, layer_types
-from torch_rope.config.unread import BUILD_IT, OTHER_SIZE_NAMES, ROPE_KEYS, ROTARY_WORDS, says_rotary
-from torch_rope.config.values import Values, brief
+from torch_rope.config.unread import OTHER_SIZE_NAMES, ROPE_KEYS, ROTARY_WORDS, says_rotary
+from torch_rope.config.values import BUILD_IT, Values, brief
 
 _GRID_KEYS = ("patch_size", "image_size", "img_size", "sample_size", "in_channels", "stage_num_blocks")
 _PATTERN_KEYS = re.compile("(sliding_window|layer)_pattern|global_(attn_)?every_n_layers")
 
 
 def check_format(values: Values) -> None:
-    """Refuse files that are not a text model's config, whatever rotary keys they have."""
+    """Refuse files that are not the config of a text model or of a known grid model, whatever rotary keys they have."""
     if values.has("peft_type"):
         raise ValueError(
             "this is a PEFT adapter, whose encoding is that of its base model with any change that was saved "
@@ -25,16 +25,21 @@ def check_format(values: Values) -> None:
             "these are GGUF keys, which are not read: they do not say how the converter ordered the channels; "
             "pass the config.json of the original model, and use the original weights"
         )
-    if values.has("_diffusers_version", "_class_name") and not values.model_type:
-        raise ValueError(f"this is a diffusers config, and those are not read; {BUILD_IT}")
-    # A config that has a vision tower beside its own keys describes the language model with them.
+    if is_grid(values.family):
+        return
     unlisted = values.family.get("unlisted")
+    if values.has("_diffusers_version", "_class_name") and unlisted:
+        raise ValueError(
+            f"_class_name={brief(values.get('_class_name'))} is not one of the diffusers transformers that "
+            f"are read; {BUILD_IT}"
+        )
+    if unlisted and values.stack == "vision":
+        raise ValueError(f"model_type={brief(values.model_type)} is not a known vision tower; {BUILD_IT}")
+    # A config that has a vision tower beside its own keys describes the language model with them.
     has_text = values.has("vision_config") or (values.has("vocab_size") and not unlisted)
     grid_key = "img_size" if values.has("img_size") else next(filter(values.has, _GRID_KEYS), None)
     if grid_key and (not has_text or (grid_key == "img_size" and not values.has("vision_config"))):
-        raise values.refusal(
-            grid_key, f"belongs to a model of patches, and only configs of text models are read; {BUILD_IT}"
-        )
+        raise values.refusal(grid_key, f"belongs to a model of patches that is not known; {BUILD_IT}")
 
 
 def check_unlisted(values: Values) -> None:
@@ -50,7 +55,7 @@ def check_unlisted(values: Values) -> None:
             else f"add the model_type that it has in transformers, or {BUILD_IT}"
         )
         raise ValueError(f"{name}, and no key says that the model is rotary; {fix}")
-    rope = values.mapping("rope_scaling") or values.mapping("rope_parameters")
+    rope = values.rope_dict().stated
     if rope.get("rope_type") == "axial":
         raise ValueError(f"{name}, and rope_type='axial' is for a grid of patches; {BUILD_IT}")
     if _follows_llama(values):

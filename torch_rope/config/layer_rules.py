@@ -96,6 +96,7 @@ def gemma4(values: Values, plans: list[LayerPlan]) -> None:
         for plan in plans:
             if plan.type == FULL:
                 plan.changes = {"head_dim": values.integer("global_head_dim", 512)}
+                plan.origin = values.origin("global_head_dim")
 
 
 @layer_rule
@@ -108,3 +109,4 @@ def dots3(values: Values, plans: list[LayerPlan]) -> None:
         if plan.type == SLIDING and "per_layer_config" not in values.stated:
             width = values.integer("swa_head_dim", 256) - values.integer("swa_qk_nope_head_dim", 192)
             plan.changes = {"qk_rope_head_dim": values.get("swa_qk_rope_head_dim", width)}
+            plan.origin = values.origin("swa_qk_rope_head_dim", "swa_head_dim", "swa_qk_nope_head_dim")

@@ -1,6 +1,6 @@
 """Which layers a model has, and how each departs from the config's general values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import Any
 
@@ -21,12 +21,26 @@ NEVER_ROTATED = (LINEAR, "conv", "moe", "mlp", "cross_attention")
 class LayerPlan:
     type: str
     rotates: bool
-    changes: dict[str, Any]  # to the config's top-level keys
-    rope_changes: dict[str, Any]  # to its rope dict
+    changes: dict[str, Any] = field(default_factory=dict)  # to the config's top-level keys
+    origin: str = "file"  # of those changes
+    rope_changes: dict[str, Any] = field(default_factory=dict)  # to its rope dict
 
 
 def has_window(values: Values) -> bool:
     return not values.is_null("sliding_window") and values.get("sliding_window") is not None
+
+
+def attention_window(values: Values, layer_type: str) -> tuple[int, str] | None:
+    """How far a layer of this type looks, and who says so; None if it sees the whole sequence."""
+    if layer_type == "chunked_attention" and values.get("attention_chunk_size"):
+        return values.integer("attention_chunk_size"), values.origin("attention_chunk_size")
+    if layer_type == SLIDING and values.get("local_attention"):  # ModernBERT counts both directions
+        return values.integer("local_attention") // 2, values.origin("local_attention")
+    all_alike = not values.has("layer_types") and "pattern" not in values.family
+    slides = layer_type == SLIDING or (all_alike and values.flag("use_sliding_window", True))
+    if slides and has_window(values) and values.get("sliding_window"):
+        return values.integer("sliding_window"), values.origin("sliding_window")
+    return None
 
 
 def layer_types(values: Values) -> list[str] | None:
@@ -54,7 +68,7 @@ def _resized(repeat: list[str], period: int) -> list[str]:
 
 def plan_layers(values: Values, types: list[str]) -> list[LayerPlan]:
     unrotated = (*NEVER_ROTATED, *values.family.get("unrotated", ()))
-    plans = [LayerPlan(name, name not in unrotated, {}, {}) for name in types]
+    plans = [LayerPlan(name, name not in unrotated) for name in types]
     for index, changes in values.mapping("per_layer_config").items():
         if not str(index).isdecimal() or int(index) >= len(plans) or not isinstance(changes, dict):
             raise ValueError(

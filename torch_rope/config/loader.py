@@ -8,43 +8,75 @@ from torch_rope.config.build import build, check_overrides
 from torch_rope.config.config_rules import CONFIG_RULES
 from torch_rope.config.description import Description, LayerDescription, Recipe
 from torch_rope.config.draft import Draft
-from torch_rope.config.families import language_model
+from torch_rope.config.families import is_grid, select_stack
 from torch_rope.config.identify import check_format, check_unlisted
 from torch_rope.config.layer_rules import LAYER_RULES
 from torch_rope.config.layers import FULL, LayerPlan, layer_types, plan_layers
 from torch_rope.config.record import is_rectified, rectified_layer, reveal_theta, stored_recipe
 from torch_rope.config.rope_dict import gather_rope
 from torch_rope.config.rotary import rotary_recipe
-from torch_rope.config.source import Source, read_source
-from torch_rope.config.unread import BUILD_IT, check_agreement, check_unread
-from torch_rope.config.values import Values, brief
+from torch_rope.config.source import Source, Token, read_source
+from torch_rope.config.unread import check_agreement, check_unread
+from torch_rope.config.values import BUILD_IT, Values, brief
 from torch_rope.encodings import PositionEncoding, RotaryEmbedding
 
 
 def from_config(
-    source: Source, *, layer: int | str | None = None, stack: str = "encoder", **overrides: Any
+    source: Source,
+    *,
+    layer: int | str | None = None,
+    stack: str = "encoder",
+    revision: str | None = None,
+    subfolder: str | None = None,
+    token: Token = None,
+    **overrides: Any,
 ) -> PositionEncoding | None:
-    """The encoding that a model was trained with, or None if it uses no positions.
+    """Build the encoding that a model was trained with, from its config.
 
-    `source` is a dict, a transformers config, a file, a folder, a preset's name or a Hub id. `layer` is an
-    index or a layer type, and is required if the layers differ. `stack` picks the side of an
-    encoder-decoder model. `overrides` are arguments of the encoding's constructor, and beat the config.
-    A model that `swap` or `extend_context` changed gives the encoding that it has now.
+    A model that `swap` or `extend_context` changed gives the encoding that it has now. A config that
+    cannot be read with certainty is a `ValueError` that says why.
 
-    >>> from_config("qwen3-8b").theta
-    1000000.0
-    >>> from_config("gemma-3-4b", layer="sliding_attention").theta
-    10000.0
+    Args:
+        source: A dict, a transformers config, a file, a folder, a preset's name or a Hub id.
+        layer: A layer's index or type. It is required if the layers differ.
+        stack: "encoder" or "decoder" picks a side of an encoder-decoder model. "text", "vision" or "audio"
+            picks a tower of a composite model, which otherwise gives its text model.
+        revision: A branch, tag or commit of the Hub repository.
+        subfolder: Where the config lies in the repository or folder, such as "transformer".
+        token: A Hub access token. The default is the one that `hf auth login` saved.
+        **overrides: Arguments of the encoding's constructor, such as `theta`. They beat the config.
+
+    Returns:
+        The encoding, or None if the model or layer uses no positions. Learned values are freshly
+        initialised, since a config does not hold them.
+
+    Example:
+        >>> from_config("qwen3-8b").theta
+        1000000.0
+        >>> from_config("gemma-3-4b", layer="sliding_attention").theta
+        10000.0
     """
-    recipe = describe(source, stack=stack, **overrides).recipe(layer)
+    values = read_values(read_source(source, revision, subfolder, token), stack)
+    recipe = describe_values(values, overrides).recipe(layer)
     return None if recipe is None else build(recipe)
 
 
-def rotary_from_config(
-    source: Source, *, layer: int | str | None = None, **overrides: Any
-) -> RotaryEmbedding:
-    """Like `from_config`, but anything other than a rotary encoding is refused."""
-    description = describe(source, **overrides)
+def rotary_from_config(source: Source, *, layer: int | str | None = None, **options: Any) -> RotaryEmbedding:
+    """Like `from_config`, but anything other than a rotary encoding is refused.
+
+    Args:
+        source: As in `from_config`.
+        layer: A layer's index or type. It is required if the layers differ.
+        **options: `stack`, `revision`, `subfolder`, `token` and overrides, as in `from_config`.
+
+    Returns:
+        The layer's rotary encoding.
+
+    Example:
+        >>> rotary_from_config("llama-2-7b", theta=5e5).theta
+        500000.0
+    """
+    description = describe(source, **options)
     recipe = description.recipe(layer)
     if recipe is None and description.kind != "none":
         raise ValueError(
@@ -58,19 +90,39 @@ def rotary_from_config(
     return RotaryEmbedding(**recipe.settings)
 
 
-def describe(source: Source, *, stack: str = "encoder", **overrides: Any) -> Description:
-    """What a config means, layer by layer, without building anything.
+def describe(
+    source: Source,
+    *,
+    stack: str = "encoder",
+    revision: str | None = None,
+    subfolder: str | None = None,
+    token: Token = None,
+    **overrides: Any,
+) -> Description:
+    """Say what a config means, layer by layer, without building anything.
 
-    >>> recipe = describe("gemma-3-4b").recipe(layer=5)
-    >>> recipe.settings["scaling"], recipe.origins["scaling"], recipe.origins["interleaved"]
-    (Linear(factor=8.0), 'file', 'family')
+    Args:
+        source: A dict, a transformers config, a file, a folder, a preset's name or a Hub id.
+        stack: The side or tower to read, as in `from_config`.
+        revision: A branch, tag or commit of the Hub repository.
+        subfolder: Where the config lies in the repository or folder.
+        token: A Hub access token.
+        **overrides: Arguments of the encoding's constructor. They beat the config.
+
+    Returns:
+        The settings of each layer's encoding, and where each came from.
+
+    Example:
+        >>> recipe = describe("gemma-3-4b").recipe(layer=5)
+        >>> recipe.settings["scaling"], recipe.origins["scaling"], recipe.origins["interleaved"]
+        (Linear(factor=8.0), 'file', 'family')
     """
-    return describe_values(read_values(source, stack), overrides)
+    return describe_values(read_values(read_source(source, revision, subfolder, token), stack), overrides)
 
 
-def read_values(source: Source, stack: str = "encoder") -> Values:
-    """The language model's values, in the common spelling."""
-    values = language_model(read_source(source), stack)
+def read_values(config: Mapping[str, Any], stack: str = "encoder") -> Values:
+    """One stack's values, in the common spelling."""
+    values = select_stack(config, stack)
     if "encoding" not in values.record:
         check_format(values)
     reveal_theta(values)
@@ -102,7 +154,7 @@ def describe_values(values: Values, overrides: Mapping[str, Any]) -> Description
 
 def _lengths(values: Values, kind: str, recipes: list[Recipe]) -> tuple[int | None, int | None]:
     """The longest context, and the trained one."""
-    known = recipes and values.get("max_position_embeddings") is not None
+    known = recipes and not is_grid(values.family) and values.get("max_position_embeddings") is not None
     longest = values.integer("max_position_embeddings") if known else None
     if kind == "learned":
         longest = recipes[0].settings["max_positions"]
@@ -129,7 +181,7 @@ def _check_answerable(values: Values, kind: str, overrides: Mapping[str, Any]) -
 
 def _plans(values: Values, types: list[str]) -> list[LayerPlan]:
     if values.family.get("kind", "rotary") != "rotary":
-        return [LayerPlan(FULL, True, {}, {})]
+        return [LayerPlan(FULL, True)]
     plans = plan_layers(values, types)
     for name in values.family.get("rules", ()):
         if name in LAYER_RULES:
@@ -155,7 +207,7 @@ def _stock_layers(
 
 def _rotary_layer(values: Values, plan: LayerPlan, overrides: Mapping[str, Any]) -> LayerDescription:
     label = values.family.get("rope_labels", {}).get(plan.type, plan.type)
-    values = values.changed(plan.changes)
+    values = values.changed(plan.changes, plan.origin)
     rope = gather_rope(values, label) if plan.rotates else None
     recipe = rotary_recipe(values, rope.changed(plan.rope_changes), overrides) if rope else None
     return LayerDescription(plan.type, label, recipe)

@@ -57,13 +57,14 @@ def _deepseek(values: Values) -> None:
     values.defaults |= _DEEPSEEK_DEFAULTS
     values.accept(*_DEEPSEEK_DEFAULTS)
     if values.integer("max_seq_len") > values.integer("original_seq_len"):
-        values.stated["rope_scaling"] = {
+        yarn = {
             "rope_type": "yarn",
             "factor": values.number("rope_factor"),
             "original_max_position_embeddings": values.integer("original_seq_len"),
             "mscale_all_dim": values.number("mscale"),
             **{key: values.number(key) for key in ("beta_fast", "beta_slow", "mscale")},
         }
+        values.derive("rope_scaling", yarn, *_DEEPSEEK_DEFAULTS)
 
 
 def _meta(values: Values) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from torch_rope import scaling
 from torch_rope.config.build import build, check_overrides
 from torch_rope.config.description import LayerDescription, Recipe
-from torch_rope.config.layers import SLIDING, has_window
+from torch_rope.config.layers import attention_window
 from torch_rope.config.values import Values, brief
 from torch_rope.encodings import PositionEncoding
 
@@ -102,16 +102,9 @@ def rectified_layer(layer: LayerDescription, values: Values) -> LayerDescription
     """The layer as `extend_context` left it. One that looks no further than the trained length is plain."""
     context = Values(values.record["context"])
     folding = {"window": context.integer("window"), "start": context.integer("trained_length")}
-    reach = _attention_window(layer.type, values)
-    if layer.recipe is None or (reach is not None and reach <= folding["start"]):
+    reach = attention_window(values, layer.type)
+    if layer.recipe is None or (reach and reach[0] <= folding["start"]):
         return layer
     origins = layer.recipe.origins | dict.fromkeys(folding, "record")
     recipe = Recipe("rectified", layer.recipe.settings | folding, origins, layer.recipe.notes)
     return dataclasses.replace(layer, recipe=recipe)
-
-
-def _attention_window(layer_type: str, values: Values) -> int | None:
-    if layer_type == "chunked_attention":
-        return values.integer("attention_chunk_size")
-    slides = layer_type == SLIDING or not values.has("layer_types")
-    return values.integer("sliding_window") if slides and has_window(values) else None

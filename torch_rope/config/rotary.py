@@ -4,20 +4,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch_rope._core.checks import check_int, check_number
+from torch_rope._core.geometry import MAX_HEAD_DIM
 from torch_rope.config.description import Recipe
 from torch_rope.config.draft import Draft
-from torch_rope.config.rope_types import read_scaling, rope_type
-from torch_rope.config.unread import BUILD_IT
-from torch_rope.config.values import Values, is_number
-from torch_rope.encodings.base import MAX_HEAD_DIM
+from torch_rope.config.grid import settle_grid
+from torch_rope.config.rope_types import MAX_LENGTH, ORIGINAL_LENGTH, PARTIAL, read_scaling, rope_type
+from torch_rope.config.values import BUILD_IT, Values, is_number
 from torch_rope.positions import mrope_axes
 from torch_rope.scaling import LongRoPE, Scaling
 
-_PARTIAL = "partial_rotary_factor"
 QUERY_SCALING = "llama_4_scaling_beta"
 _AXES_KEYS = ("mrope_section", "xdrope_section", "mrope_interleaved", "interleaved")
 # No rule has to read these: lengths, and a flag of the first YaRN checkpoints that their static rule ignores.
-_INERT_KEYS = ("original_max_position_embeddings", "max_position_embeddings", "finetuned")
+_INERT_KEYS = (ORIGINAL_LENGTH, MAX_LENGTH, "finetuned")
 
 
 def rotary_recipe(values: Values, rope: Values, overrides: Mapping[str, Any]) -> Recipe:
@@ -30,7 +29,7 @@ def rotary_recipe(values: Values, rope: Values, overrides: Mapping[str, Any]) ->
     check_int("head_dim", head_dim, minimum=2, maximum=MAX_HEAD_DIM)
     theta = draft.settle("theta", lambda: rope.number("rope_theta"), rope.origin("rope_theta"))
     width_origin = (
-        "file" if _reads_width(values) or (family.get("reads_partial") and rope.has(_PARTIAL)) else "family"
+        "file" if _reads_width(values) or (family.get("reads_partial") and rope.has(PARTIAL)) else "family"
     )
     width = draft.settle("rotary_dim", lambda: _rotary_width(values, rope, head_dim, draft), width_origin)
     width = check_int("rotary_dim", head_dim if width is None else width, minimum=2)
@@ -40,8 +39,11 @@ def rotary_recipe(values: Values, rope: Values, overrides: Mapping[str, Any]) ->
     interleaved = bool(family.get("interleaved"))
     draft.settle("interleaved", lambda: values.flag(pairing_key, interleaved), values.origin(pairing_key))
     draft.settle("rotary_start", lambda: head_dim - 2 * pairs if family.get("rotates_last") else 0)
-    draft.settle("scaling", lambda: _scaling(values, rope, width), rope.origin("rope_type"))
-    if "mrope" in family:
+    scaling_origin = values.origins.get("rope_scaling", rope.origin("rope_type"))
+    draft.settle("scaling", lambda: _scaling(values, rope, width), scaling_origin)
+    if "grid" in family:
+        settle_grid(values, draft, theta, pairs)
+    elif "mrope" in family:
         draft.settle("axes", lambda: _axes(values, rope, pairs), rope.origin("mrope_section"))
     elif "axes" not in overrides and (key := next(filter(rope.get, _AXES_KEYS), None)):
         raise rope.refusal(key, f"is not read by this family, which has one position axis; {BUILD_IT}")
@@ -60,11 +62,7 @@ def rotary_recipe(values: Values, rope: Values, overrides: Mapping[str, Any]) ->
 def head_width(values: Values) -> int:
     if values.family.get("latent"):
         return values.integer("qk_rope_head_dim", minimum=2, maximum=MAX_HEAD_DIM)
-    if (
-        values.family.get("reads_head_dim")
-        and values.get("head_dim") is not None
-        and not values.is_null("head_dim")
-    ):
+    if _reads_head_dim(values):
         return values.integer("head_dim", minimum=2, maximum=MAX_HEAD_DIM)
     hidden_size, heads = values.integer("hidden_size"), values.integer("num_attention_heads")
     width = hidden_size // heads
@@ -76,10 +74,15 @@ def head_width(values: Values) -> int:
     return width
 
 
+def _reads_head_dim(values: Values) -> bool:
+    is_set = values.get("head_dim") is not None and not values.is_null("head_dim")
+    return is_set and bool(values.family.get("reads_head_dim"))
+
+
 def _head_origin(values: Values) -> str:
     if values.family.get("latent"):
         return values.origin("qk_rope_head_dim")
-    if values.get("head_dim") is not None:
+    if _reads_head_dim(values):
         return values.origin("head_dim")
     return values.origin("hidden_size", "num_attention_heads")
 
@@ -93,37 +96,39 @@ def _rotary_width(values: Values, rope: Values, head_dim: int, draft: Draft) -> 
     width = head_dim
     if family.get("latent") or name == "proportional":
         pass  # the whole slice, or the whole head, is paired up
-    elif family.get("reads_partial") and rope.has(_PARTIAL):
+    elif family.get("reads_partial") and rope.has(PARTIAL):
         width = _part_of(head_dim, rope)
     elif family.get("reads_rotary_dim") and values.get("rotary_dim") and not values.is_null("rotary_dim"):
         width = values.integer("rotary_dim", minimum=2, maximum=head_dim)
     elif family.get("reads_partial"):
         width = _part_of(head_dim, rope)
-    elif rope.get(_PARTIAL, 1) != 1:
+    elif rope.get(PARTIAL, 1) != 1:
         if name != "default":
-            raise rope.refusal(_PARTIAL, "shortens the scaled tables, but this family rotates whole heads")
+            raise rope.refusal(PARTIAL, "shortens the scaled tables, but this family rotates whole heads")
         if values.has("auto_map"):
-            raise rope.refusal(_PARTIAL, "has no effect in transformers, but this model has code of its own")
-        draft.notes.append(f"{_PARTIAL} is ignored: this family rotates whole heads")
+            raise rope.refusal(PARTIAL, "has no effect in transformers, but this model has code of its own")
+        draft.notes.append(f"{PARTIAL} is ignored: this family rotates whole heads")
     if width % 2 and (width == head_dim or name != "default"):
         raise ValueError(f"{width} of a head's {head_dim} channels would rotate, and rotation takes pairs")
     return width
 
 
 def _part_of(head_dim: int, rope: Values) -> int:
-    fraction = rope.number(_PARTIAL, 1.0)
+    fraction = rope.number(PARTIAL, 1.0)
     if fraction > 1 or head_dim * fraction < 2:
-        raise rope.refusal(_PARTIAL, f"must be at most 1, and leave a pair of the head's {head_dim} channels")
+        raise rope.refusal(PARTIAL, f"must be at most 1, and leave a pair of the head's {head_dim} channels")
     return int(head_dim * fraction)
 
 
 def _scaling(values: Values, rope: Values, width: int) -> Scaling | None:
+    if "grid" in values.family and rope_type(rope, values) != "default":
+        raise rope.refusal("rope_type", "is not read by this family, whose code has no scaling rule")
     scaling = read_scaling(rope, values)
     if isinstance(scaling, LongRoPE):
         for key in ("short_factor", "long_factor"):
             if (count := len(rope.items(key))) != width // 2:
                 raise rope.refusal(key, f"has {count} values and needs one for each of {width // 2} pairs")
-    rope.accept("rope_theta", _PARTIAL, *_AXES_KEYS, *_INERT_KEYS)
+    rope.accept("rope_theta", PARTIAL, *_AXES_KEYS, *_INERT_KEYS)
     for key, value in rope.stated.items():
         if key not in rope.read and value is not None and not (is_number(value) and value == 1):
             raise rope.refusal(key, f"is not read by rope_type={rope_type(rope, values)!r}")

@@ -13,6 +13,7 @@ from torch_rope._core.checks import import_extra
 MAX_CONFIG_BYTES = 16 * 2**20
 # An adapter's file is found so that it can be refused as what it is.
 _FILE_NAMES = ("config.json", "params.json", "adapter_config.json")
+_SUBFOLDER = "give the subfolder that holds it, which is 'transformer' in a diffusers pipeline"
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?(?<!\.json)")
 
 
@@ -21,22 +22,32 @@ class _TransformersConfig(Protocol):
 
 
 Source = Mapping[str, Any] | _TransformersConfig | str | os.PathLike
+Token = str | bool | None
 
 
 def presets() -> list[str]:
     """The names of the configs that ship with the package.
 
-    >>> "qwen3-8b" in presets()
-    True
+    Returns:
+        The names in alphabetical order. Each is a `source` for `from_config`.
+
+    Example:
+        >>> "qwen3-8b" in presets()
+        True
     """
     return sorted(path.stem for path in preset_folder().glob("*.json"))
 
 
-def read_source(source: Source) -> Mapping[str, Any]:
+def read_source(
+    source: Source, revision: str | None = None, subfolder: str | None = None, token: Token = None
+) -> Mapping[str, Any]:
+    if isinstance(source, (str, os.PathLike)):
+        return _read_file(_locate(source, revision, subfolder, token))
+    if revision or subfolder:
+        given = f"revision={revision!r}" if revision else f"subfolder={subfolder!r}"
+        raise ValueError(f"{given} helps to find a file, and source is already a config; leave it out")
     if isinstance(source, Mapping):
         return source
-    if isinstance(source, (str, os.PathLike)):
-        return _read_file(_locate(source))
     if hasattr(source, "to_dict"):
         return source.to_dict()
     raise TypeError(
@@ -51,16 +62,22 @@ def preset_folder() -> Path:
     return installed if installed.is_dir() else package.parent / "configs"
 
 
-def _locate(source: str | os.PathLike) -> Path:
+def _locate(source: str | os.PathLike, revision: str | None, subfolder: str | None, token: Token) -> Path:
     path = os.path.expanduser(source)
+    if os.path.exists(path):
+        if revision:
+            raise ValueError(
+                f"revision={revision!r} is for a Hub id, and source={path!r} is a path; leave it out"
+            )
+        path = os.path.join(path, subfolder) if subfolder else path
     files = [os.path.join(path, name) for name in _FILE_NAMES] if os.path.isdir(path) else [path]
     if file := next(filter(os.path.exists, files), None):
         return Path(file)
-    if isinstance(source, str) and source.lower() in presets():
+    if isinstance(source, str) and source.lower() in presets() and not (revision or subfolder):
         return preset_folder() / f"{source.lower()}.json"
-    if os.path.isdir(path):
+    if os.path.exists(os.path.expanduser(source)):
         raise FileNotFoundError(
-            f"source={path!r} is a folder with no config.json or params.json; name the file itself"
+            f"found no config.json or params.json in {path!r}; name the file itself, or {_SUBFOLDER}"
         )
     missing = f"source={path!r} is not a file, a folder or a preset ({', '.join(presets())})"
     if not (isinstance(source, str) and _HUB_ID.fullmatch(source)):
@@ -71,19 +88,24 @@ def _locate(source: str | os.PathLike) -> Path:
         raise ModuleNotFoundError(f"{missing}. If it is a Hub id: {error}") from error
     for name in _FILE_NAMES:
         try:
-            return Path(hub.hf_hub_download(source, name))
+            return Path(
+                hub.hf_hub_download(source, name, revision=revision, subfolder=subfolder, token=token)
+            )
         except Exception as error:  # the client's network errors share no other base class
-            if problem := _hub_problem(error, errors):
+            if problem := _hub_problem(error, errors, revision):
                 raise FileNotFoundError(f"{missing}, and {problem}") from error
+    place = f"in subfolder={subfolder!r}" if subfolder else "at its top"
     raise FileNotFoundError(
-        f"source={path!r} is a Hub repository with no config.json or params.json at its top"
+        f"source={path!r} is a Hub repository with no config.json or params.json {place}; {_SUBFOLDER}"
     )
 
 
-def _hub_problem(error: Exception, errors: ModuleType) -> str | None:
+def _hub_problem(error: Exception, errors: ModuleType, revision: str | None) -> str | None:
     """What kept the Hub from giving a file; None if the repository just lacks it."""
     if isinstance(error, errors.GatedRepoError):
         return "its Hub repository is gated; ask for access on the model's page, then run `hf auth login`"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"its Hub repository has no revision={revision!r}; name a branch, a tag or a commit"
     if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
         return None
     # The client reports most failures as a file that its cache lacks, with the real one as the cause.

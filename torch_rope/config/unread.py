@@ -9,9 +9,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch_rope.config.description import Recipe
-from torch_rope.config.values import Values, brief, is_number
+from torch_rope.config.values import BUILD_IT, Values, brief, is_number
 
-BUILD_IT = "see what the model's code does, and build that encoding yourself"
 ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor")
 ROTARY_WORDS = re.compile("(?<!p)rope|rotary")
 
@@ -117,7 +116,7 @@ def _check_sizes(values: Values) -> None:
 def _check_outer(values: Values, recipes: list[Recipe], overrides: Mapping[str, Any]) -> None:
     """Versions of transformers differ on whether a composite's own rope keys reach its language model."""
     outer = Values(values.outer)
-    scaling = outer.mapping("rope_scaling") or outer.mapping("rope_parameters")
+    scaling = outer.rope_dict().stated
     thetas = [each.settings["theta"] for each in recipes]
     factors = [getattr(each.settings["scaling"], "factor", 1) for each in recipes]
     for name, key, value, used in (

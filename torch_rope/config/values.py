@@ -10,6 +10,8 @@ FamilyRow = Mapping[str, Any]
 MAX_LAYERS = 4096
 _LARGEST = 2**53  # every whole number up to here is exact as a float
 
+BUILD_IT = "see what the model's code does, and build that encoding yourself"
+
 brief = reprlib.repr
 
 
@@ -29,6 +31,7 @@ class Values:
         self.model_type = model_type
         self.stack = stack
         self.read: set[str] = set()  # the names that were looked up
+        self.origins: dict[str, str] = {}  # for entries of `stated` that a rule made, and the file may lack
         self.record: Mapping[str, Any] = {}  # our own entry, in a model that we changed
         self.outer: Mapping[str, Any] = {}  # the top level, if this is a composite's language model
 
@@ -39,9 +42,14 @@ class Values:
         """Count these keys as read: their meaning is known, and they have no effect here."""
         self.read.update(keys)
 
-    def changed(self, changes: Mapping[str, Any]) -> "Values":
+    def derive(self, key: str, value: Any, *sources: str) -> None:
+        """Set a key from the family's own `sources`. It counts as the file's only if the file has one."""
+        self.stated[key], self.origins[key] = value, self.origin(*sources)
+
+    def changed(self, changes: Mapping[str, Any], origin: str = "file") -> "Values":
         values = Values({**self.stated, **changes}, self.family, self.model_type, self.stack)
         values.defaults, values.read = self.defaults, self.read
+        values.origins = self.origins | dict.fromkeys(changes, origin)
         return values
 
     def names(self, key: str) -> list[str]:
@@ -60,7 +68,8 @@ class Values:
         return not self.has(key) and any(name in self.stated for name in self.names(key))
 
     def origin(self, *keys: str) -> str:
-        return "file" if self.has(*keys) else "family"
+        in_file = any(self.has(key) and self.origins.get(key, "file") == "file" for key in keys)
+        return "file" if in_file else "family"
 
     def get(self, key: str, fallback: Any = None) -> Any:
         if name := self.spelling(key):
@@ -103,6 +112,10 @@ class Values:
         if not isinstance(value, Mapping):
             raise self.refusal(key, "must be a JSON object or null")
         return value
+
+    def rope_dict(self) -> "Values":
+        """The dict of rope settings, under whichever name counts."""
+        return Values(self.mapping("rope_scaling") or self.mapping("rope_parameters"))
 
     def items(self, key: str, kind: type = Real) -> list[Any]:
         """A list of numbers or of strings; empty if the key is absent."""
