@@ -65,6 +65,55 @@ def test_text_says_which_layers_differ_and_who_gave_each_value(shell):
     assert inspect_config({"model_type": "llama"})["origins"]["max_length"] == "family"
 
 
+@pytest.mark.parametrize(
+    ("source", "group", "theta", "width", "reach"),
+    [
+        ("gemma-3-4b", 0, 1e4, 256, 1024),
+        ({"model_type": "gemma3_text"}, 1, 1e6, 256, 131_072),
+        ({"model_type": "mistral"}, 0, 1e4, 128, 4096),
+        ({"model_type": "modernbert"}, 1, 1e4, 64, 64),
+        ({"model_type": "phi3", "sliding_window": 2047}, 0, 1e4, 96, 2047),
+        ({"model_type": "qwen3", "sliding_window": 64}, 0, 1e4, 128, 32_768),  # it is switched off
+    ],
+)
+def test_turns_are_counted_within_the_attention_window(source, group, theta, width, reach):
+    found = waves(source, group)
+    assert found["reach"] == reach
+    assert found["pairs_without_a_turn"] == sum(length > reach for length in plain_wavelengths(theta, width))
+
+
+@pytest.mark.parametrize(
+    ("keys", "origins"),
+    [
+        ({}, ["family", "family"]),
+        ({"head_dim": 64}, ["file", "family"]),
+        ({"global_head_dim": 64}, ["family", "file"]),
+    ],
+)
+def test_a_default_is_not_credited_to_the_file(keys, origins):
+    layers = inspect_config({"model_type": "gemma4_text", **keys})["layers"]
+    assert [layer["origins"]["head_dim"] for layer in layers] == origins
+    assert inspect_config({"model_type": "recurrent_gemma"})["origins"]["depth"] == "family"
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({"_class_name": "WanTransformer3DModel"}, "22 + 21 + 21 pairs"),
+        ({"_class_name": "QwenImageTransformer2DModel"}, "centred"),
+        ({"model_type": "dinov3_vit"}, "(i + 0.5) / n"),
+        ({"model_type": "qwen2_vl", "vision_config": {"depth": 2}}, "where m = 2"),
+        ({"model_type": "dinov2", "image_size": 518}, "37 x 37"),
+    ],
+)
+def test_image_and_video_models(shell, config, expected):
+    Path("config.json").write_text(json.dumps(config))
+    assert expected in shell.output("inspect", ".", "--stack", "vision")
+    pytest.importorskip("matplotlib")
+    shell.output("plot", ".", "--stack", "vision")
+    assert Path("encoding.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_yarn_shows_its_attention_factor():
     factors = inspect_config("qwen3-8b-yarn")["layers"][0]["factors"]
     assert factors == {"attention_factor": pytest.approx(1 + 0.1 * math.log(4))}

@@ -17,6 +17,7 @@ from torch_rope.cli.inspection import format_inspection, inspect_config
 from torch_rope.cli.plotting import plot_config
 from torch_rope.cli.terminal import printable, table
 from torch_rope.config import presets
+from torch_rope.config.families import STACKS
 from torch_rope.config.record import stored_scaling
 from torch_rope.config.values import Values, brief, is_number
 from torch_rope.integrations.context import METHODS
@@ -27,7 +28,19 @@ _REFUSALS = (ValueError, TypeError, OSError, ImportError, RuntimeError, MemoryEr
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status. Bad input is one line on standard error."""
+    """Run a `torch-rope` command. Bad input is one line on standard error.
+
+    Args:
+        argv: The words after `torch-rope`. The default is this process's own.
+
+    Returns:
+        The exit status.
+
+    Example:
+        >>> main(["inspect", "gpt2", "--json"])  # doctest: +ELLIPSIS
+        {"model_type": "gpt2", "kind": "learned", ...}
+        0
+    """
     arguments = _parser().parse_args(argv)
     try:
         arguments.run(arguments)
@@ -48,23 +61,25 @@ def _demo(arguments: Namespace) -> None:
 
 
 def _inspect(arguments: Namespace) -> None:
-    facts = inspect_config(arguments.source, stack=arguments.stack, **_overrides(arguments))
+    facts = inspect_config(arguments.source, **_config_options(arguments))
     print(json.dumps(facts) if arguments.json else format_inspection(facts))
 
 
 def _plot(arguments: Namespace) -> None:
-    options = {"layer": arguments.layer, "stack": arguments.stack, **_overrides(arguments)}
-    print(f"Wrote {printable(plot_config(arguments.source, arguments.output, **options))}")
+    path = plot_config(
+        arguments.source, arguments.output, layer=arguments.layer, **_config_options(arguments)
+    )
+    print(f"Wrote {printable(path)}")
 
 
-def _overrides(arguments: Namespace) -> dict[str, Any]:
+def _config_options(arguments: Namespace) -> dict[str, Any]:
     overrides = {name: with_whole_numbers(value) for name, value in arguments.set}
     for name, value in overrides.items():
         if is_number(value) and value > 0:
             Values(overrides).number(name)  # the range that a file's numbers have, in which nothing overflows
     if overrides.get("scaling") is not None:
         overrides["scaling"] = stored_scaling(overrides["scaling"])
-    return overrides
+    return {name: vars(arguments)[name] for name in ("stack", "revision", "subfolder")} | overrides
 
 
 def _compare(arguments: Namespace) -> None:
@@ -81,7 +96,7 @@ def _perplexity(arguments: Namespace) -> None:
     text = None if arguments.text is None else read_text(arguments.text)
     if not sys.stderr.isatty():
         import_transformers().logging.disable_progress_bar()
-    names = ("lengths", "methods", "scored", "passages", "trained_length", "device")
+    names = ("lengths", "methods", "scored", "passages", "trained_length", "device", "revision", "subfolder")
     result = perplexity(
         arguments.model, text, progress=True, **{name: vars(arguments)[name] for name in names}
     )
@@ -157,6 +172,7 @@ def _parser() -> ArgumentParser:
         "--passages", type=int, default=1, metavar="N", help="passages averaged (default: 1)"
     )
     command.add_argument("--trained-length", type=int, metavar="N", help="if the config claims another")
+    _add_hub(command)
     _add_measurement(command, "perplexity.png")
     return parser
 
@@ -168,9 +184,15 @@ def _add_source(command: ArgumentParser) -> None:
         help=f"a config.json, its folder, a Hub id or one of: {', '.join(presets())}",
     )
     command.add_argument(
-        "--stack", choices=("encoder", "decoder"), default="encoder", help="for models that have both"
+        "--stack", choices=STACKS, default="encoder", help="the side or tower of a model that has several"
     )
+    _add_hub(command)
     _add_set(command, "override an argument of the encoding, such as theta=5e5 or interleaved=true")
+
+
+def _add_hub(command: ArgumentParser) -> None:
+    command.add_argument("--revision", help="a branch, tag or commit of the Hub repository")
+    command.add_argument("--subfolder", help="where the config lies in the repository or folder")
 
 
 def _add_measurement(command: ArgumentParser, chart: str) -> None:

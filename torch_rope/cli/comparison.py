@@ -42,14 +42,24 @@ def compare(
     device: str = "cpu",
     progress: bool = False,
 ) -> dict[str, Any]:
-    """Held-out loss, in nats per byte, for each encoding at each multiple of the trained length.
+    """Train the same small model with each encoding, and test it on longer input.
 
-    `settings` replace values of `default_settings()`. Every encoding gets the same initial weights and the
-    same batches, and every length is scored on the same bytes. A loss is None past a learned table's end.
+    Every encoding gets the same initial weights and batches, and every length is scored on the same bytes.
 
-    >>> result = compare(settings={"encodings": ["learned"], "multiples": [1, 2], "steps": 1})
-    >>> result["lengths"], [loss is None for loss in result["loss"]["learned"]]
-    ([64, 128], [False, True])
+    Args:
+        text: What to train and test on. The default is Python's language reference.
+        settings: Changes to the defaults, such as `{"steps": 3000}`. The manual lists them.
+        device: Where to train, such as "cuda".
+        progress: Whether to show progress bars in a terminal.
+
+    Returns:
+        A dict. Its "loss" has, for each encoding, the held-out loss in nats per byte at each of "lengths".
+        A loss is None past a learned table's end.
+
+    Example:
+        >>> result = compare(settings={"encodings": ["learned"], "multiples": [1, 2], "steps": 1})
+        >>> result["lengths"], [loss is None for loss in result["loss"]["learned"]]
+        ([64, 128], [False, True])
     """
     settings, target = _checked(settings or {}), check_device(device)
     run = Training(**{field.name: settings[field.name] for field in fields(Training)})

@@ -38,7 +38,15 @@ _RUN = Training(
 def demo(say: Say = print) -> dict[str, Any]:
     """Load a preset, show that scores depend on distance, train four tiny models, and decode.
 
-    Each line goes to `say` as soon as it is known, and the figures are returned.
+    Args:
+        say: What receives each line of text, as soon as it is known.
+
+    Returns:
+        The figures: "backend", "scores", "accuracy", "decoded" and "cache_mismatches".
+
+    Example:
+        >>> demo(say=lambda line: None)["cache_mismatches"]  # doctest: +SKIP
+        0
     """
     rope = RotaryEmbedding.from_config(_PRESET)
     backend = backend_for(torch.empty(0))

@@ -14,6 +14,7 @@ from torch_rope.cli import terminal
 from torch_rope.cli.files import FilePath, python_reference
 from torch_rope.cli.training import check_device
 from torch_rope.config.record import KEY, read_record
+from torch_rope.config.source import Token
 from torch_rope.integrations import extend_context, load_pretrained
 from torch_rope.integrations.context import METHODS
 from torch_rope.integrations.hf import import_transformers
@@ -34,17 +35,43 @@ def perplexity(
     trained_length: int | None = None,
     device: str = "cpu",
     progress: bool = False,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    token: Token = None,
 ) -> dict[str, Any]:
-    """Loss in nats per token, and perplexity, of the causal language model in a folder or on the Hub.
+    """Measure a real model's loss against length, under each way of extending its context.
 
-    Each method extends the model to the longest of `lengths`, and every length is scored on the same last
-    `scored` tokens of each passage. A method that does not fit gets None, and a reason in "refused".
+    Each method extends the model to the longest length, and every length is scored on the same tokens.
+
+    Args:
+        model: A folder or Hub id with a rotary causal language model and its tokenizer.
+        text: What to read. The default is Python's language reference.
+        lengths: How many tokens the model reads. The default is 1, 2 and 4 times its trained length.
+        methods: Methods of `extend_context`.
+        scored: How many tokens at the end of each passage are scored.
+        passages: How many consecutive passages are averaged.
+        trained_length: The true trained length, for a config that claims another.
+        device: Where to run, such as "cuda".
+        progress: Whether to show a progress bar in a terminal.
+        revision: A branch, tag or commit of the Hub repository.
+        subfolder: Where the model lies in the repository or folder.
+        token: A Hub access token.
+
+    Returns:
+        A dict. Its "loss", in nats per token, and its "perplexity" have one value for each method and
+        each of "lengths". A method that does not fit gets None, and a reason in "refused".
+
+    Example:
+        >>> perplexity("EleutherAI/pythia-70m", lengths=[2048], methods=["yarn"])["lengths"]  # doctest: +SKIP
+        [2048]
     """
     if unknown := [method for method in methods if method not in METHODS]:
         raise ValueError(f"{unknown[0]!r} is not a method; choose from {', '.join(METHODS)}")
     check_int("passages", passages)
     lengths = sorted({check_int("a length", length, minimum=2) for length in lengths or ()})
-    loaded, tokenizer = _load(model, check_device(device))
+    loaded, tokenizer = _load(
+        model, check_device(device), revision=revision, subfolder=subfolder or "", token=token
+    )
     # An extension that the model was saved with is part of it, and shows that it is rotary.
     if "context" not in read_record(getattr(loaded.config, KEY, None)):
         extend_context(loaded, 1, trained_length=trained_length)  # only refuses a model that is not
@@ -73,14 +100,18 @@ def perplexity(
     }
 
 
-def _load(source: FilePath, device: torch.device) -> tuple[Any, Any]:
+def _load(source: FilePath, device: torch.device, **hub_options: Any) -> tuple[Any, Any]:
     transformers, name = import_transformers(), os.path.expanduser(source)
     dtype = torch.float32 if device.type == "cpu" else "auto"
     try:
         model, loading = load_pretrained(
-            name, model_class=transformers.AutoModelForCausalLM, dtype=dtype, output_loading_info=True
+            name,
+            model_class=transformers.AutoModelForCausalLM,
+            dtype=dtype,
+            output_loading_info=True,
+            **hub_options,
         )
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **hub_options)
     except Exception as error:  # the Hub's client and the weight readers share no other base class
         reason = str(error).strip().partition("\n")[0]
         raise OSError(

@@ -44,7 +44,21 @@ def save(figure: "Figure", output: FilePath) -> Path:
 
 
 def plot_losses(result: Mapping[str, Any], output: FilePath, *, unit: str = "byte") -> Path:
-    """Chart a result of `compare` or `perplexity`. A second panel enlarges the lowest curves, if need be."""
+    """Chart loss against length. A second panel enlarges the lowest curves, if need be. It needs matplotlib.
+
+    Args:
+        result: What `compare` or `perplexity` returned.
+        output: The file to write. Its name ends in .png, .svg or .pdf.
+        unit: What the lengths count: "byte" for `compare`, and "token" for `perplexity`.
+
+    Returns:
+        The path of the picture.
+
+    Example:
+        >>> result = {"trained_length": 64, "lengths": [64, 128], "loss": {"rotary": [1.5, 1.9]}}
+        >>> plot_losses(result, "losses.png").name  # doctest: +SKIP
+        'losses.png'
+    """
     lengths = result["lengths"]
     curves = {
         name: {length: loss for length, loss in zip(lengths, losses, strict=True) if loss is not None}

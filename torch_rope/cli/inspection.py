@@ -9,31 +9,65 @@ from torch import Tensor
 
 from torch_rope.cli.terminal import printable, table
 from torch_rope.cli.waves import Waves, wavelengths, waves_of
-from torch_rope.config import Source
+from torch_rope.config.layers import attention_window
 from torch_rope.config.loader import describe_values, read_values
+from torch_rope.config.source import Source, Token, read_source
 from torch_rope.scaling import Scaling
 
-_ORIGINS = {"file": "file", "family": "family default", "record": "torch_rope entry", "override": "override"}
 _DERIVED = "derived"
+_ORIGINS = {
+    "file": "file",
+    "family": "family default",
+    "record": "torch_rope entry",
+    "override": "override",
+    _DERIVED: _DERIVED,
+}
 
 
-def inspect_config(source: Source, *, stack: str = "encoder", **overrides: Any) -> dict[str, Any]:
-    """The config's `Description` as a dict, with the wavelengths of each distinct layer.
+def inspect_config(
+    source: Source,
+    *,
+    stack: str = "encoder",
+    revision: str | None = None,
+    subfolder: str | None = None,
+    token: Token = None,
+    **overrides: Any,
+) -> dict[str, Any]:
+    """Work out what `torch-rope inspect` prints: a config's settings, their origins and the wavelengths.
 
-    >>> inspect_config("qwen3-8b")["layers"][0]["waves"]["pairs_without_a_turn"]
-    23
+    Args:
+        source: A dict, a transformers config, a file, a folder, a preset's name or a Hub id.
+        stack: As in `from_config`.
+        revision: As in `from_config`.
+        subfolder: As in `from_config`.
+        token: As in `from_config`.
+        **overrides: Arguments of the encoding's constructor. They beat the config.
+
+    Returns:
+        The config's `Description` as a dict that `json.dumps` takes. Each distinct layer also has its
+        attention `window`, the `factors` of its scaling rule, and its `waves`.
+
+    Example:
+        >>> inspect_config("qwen3-8b")["layers"][0]["waves"]["pairs_without_a_turn"]
+        23
     """
-    values = read_values(source, stack)
+    values = read_values(read_source(source, revision, subfolder, token), stack)
     description = describe_values(values, overrides)
     facts = description.to_dict()
     facts["origins"] = {
         "depth": values.origin("num_hidden_layers", "layer_types"),
         "max_length": values.origin("max_position_embeddings"),
     }
+    if description.kind == "learned":
+        facts["origins"]["max_length"] = facts["layers"][0]["origins"]["max_positions"]
     for listed, (layer, _) in zip(facts["layers"], description.groups(), strict=True):
         waves = waves_of(layer.recipe, description)
         listed["factors"] = _factors(layer.recipe.settings.get("scaling") if layer.recipe else None)
-        listed["waves"] = waves and _wave_facts(waves, description.trained_length)
+        listed["window"] = None
+        if waves and listed["kind"] != "sinusoidal" and (found := attention_window(values, layer.type)):
+            listed["window"], origin = found
+            listed["origins"] = listed["origins"] | {"attention_window": origin}
+        listed["waves"] = waves and _wave_facts(waves, description.trained_length, listed["window"])
     return facts
 
 
@@ -45,9 +79,13 @@ def _factors(rule: Scaling | None) -> dict[str, float]:
     return {name: factor for name, factor in factors.items() if factor != 1}
 
 
-def _wave_facts(waves: Waves, trained_length: int | None) -> dict[str, Any]:
-    too_slow = None if trained_length is None else int((wavelengths(waves.trained) > trained_length).sum())
+def _wave_facts(waves: Waves, trained_length: int | None, window: int | None) -> dict[str, Any]:
+    # A layer has never met a distance longer than its window, however long the training sequences were.
+    reach = min(filter(None, (trained_length, window)), default=None)
+    too_slow = None if reach is None else int((wavelengths(waves.trained) > reach).sum())
     return {
+        "unit": waves.unit,
+        "reach": reach,
         "pairs": len(waves.plain),
         "wavelengths": _extremes(waves.scaled),
         "wavelengths_before_scaling": _extremes(waves.plain) if waves.is_scaled else None,
@@ -62,11 +100,22 @@ def _extremes(frequencies: Tensor) -> list[float] | None:
 
 
 def format_inspection(facts: dict[str, Any]) -> str:
-    """The result of `inspect_config`, for reading."""
+    """Lay out an inspection as aligned text.
+
+    Args:
+        facts: What `inspect_config` returned.
+
+    Returns:
+        One table for the model, and one for each distinct layer.
+
+    Example:
+        >>> print(format_inspection(inspect_config("gpt2")).splitlines()[0])
+        model type        gpt2
+    """
     blocks = [table(_model_rows(facts))]
     for layer in facts["layers"]:
         title = layer_title(layer["type"], layer["indices"], len(facts["layers"]))
-        lines = [title, table(_layer_rows(layer, facts["trained_length"]), indent=2)]
+        lines = [title, table(_layer_rows(layer), indent=2)]
         blocks.append("\n".join(lines + [f"  Note: {printable(note)}" for note in layer["notes"]]))
     return "\n\n".join(blocks)
 
@@ -87,7 +136,7 @@ def _model_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
         yield "trained length", _text(facts["trained_length"]), origin
 
 
-def _layer_rows(layer: dict[str, Any], trained_length: int | None) -> Iterator[tuple[str, str, str]]:
+def _layer_rows(layer: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
     if layer["kind"] == "none":
         yield "no position encoding", "", ""
     for name, value in layer["settings"].items():
@@ -99,15 +148,19 @@ def _layer_rows(layer: dict[str, Any], trained_length: int | None) -> Iterator[t
         else:
             yield name, _setting_text(name, layer), origin
     yield from ((name, f"{factor:.4f}", _DERIVED) for name, factor in layer["factors"].items())
+    if layer["window"]:
+        yield "attention window", _text(layer["window"]), _ORIGINS[layer["origins"]["attention_window"]]
     if waves := layer["waves"]:
         for key in ("wavelengths", "wavelengths_before_scaling"):
             if waves[key]:
                 shortest, longest = waves[key]
-                yield key.replace("_", " "), f"{shortest:,.1f} to {longest:,.0f} tokens", _DERIVED
+                yield key.replace("_", " "), f"{shortest:,.1f} to {longest:,.0f} {waves['unit']}", _DERIVED
         if waves["still_pairs"]:
             yield "pairs that stand still", f"{waves['still_pairs']} of {waves['pairs']}", _DERIVED
-        if trained_length:
-            count = f"{waves['pairs_without_a_turn']} of {waves['pairs']}, in {trained_length:,} tokens"
+        if waves["reach"]:
+            count = (
+                f"{waves['pairs_without_a_turn']} of {waves['pairs']}, in {waves['reach']:,} {waves['unit']}"
+            )
             yield "pairs with no full turn", count, _DERIVED
 
 
@@ -116,18 +169,20 @@ def _setting_text(name: str, layer: dict[str, Any]) -> str:
     if name == "interleaved" and layer["kind"] in ("rotary", "rectified"):
         half = (settings.get("rotary_dim") or settings["head_dim"]) // 2
         return "true: channel 2i pairs with 2i + 1" if value else f"false: channel i pairs with i + {half}"
+    if name == "grid":
+        return " x ".join(map(str, value))
     if name == "axes" and value:
         return " + ".join(str(count) for _, count in sorted(Counter(value).items())) + " pairs"
     return _text(value)
 
 
-def _text(value: Any) -> str:
+def _text(value: Any, digits: int = 12) -> str:
     if value is None or isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int | float):
-        return f"{value:,.12g}"
+        return f"{value:,.{digits}g}"
     if isinstance(value, list | tuple) and value:
-        return f"{len(value)} values, {_text(value[0])} to {_text(value[-1])}"
+        return f"{len(value)} values, {_text(value[0], 6)} to {_text(value[-1], 6)}"
     return str(value)
 
 

@@ -1,13 +1,17 @@
 """`torch-rope plot`: a config's encoding as a picture."""
 
+import math
 import os
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from torch_rope.cli.figures import BLUE, GREY, RED, label, new_figure, save
+from torch_rope.cli.figures import BLUE, GREEN, GREY, RED, label, new_figure, save
 from torch_rope.cli.files import FilePath, check_picture_path
 from torch_rope.cli.inspection import layer_title
 from torch_rope.cli.waves import Waves, wavelengths, waves_of
@@ -29,12 +33,25 @@ def plot_config(
     output: FilePath = "encoding.png",
     *,
     layer: int | str | None = None,
-    stack: str = "encoder",
-    **overrides: Any,
+    **options: Any,
 ) -> Path:
-    """Write a PNG, SVG or PDF with one row of panels for each distinct encoding, or for `layer` alone."""
+    """Draw a config's encoding, with one row of panels for each distinct layer. It needs matplotlib.
+
+    Args:
+        source: A dict, a transformers config, a file, a folder, a preset's name or a Hub id.
+        output: The file to write. Its name ends in .png, .svg or .pdf.
+        layer: A layer's index or type, to draw that layer alone.
+        **options: `stack`, `revision`, `subfolder`, `token` and overrides, as in `from_config`.
+
+    Returns:
+        The path of the picture.
+
+    Example:
+        >>> plot_config("gemma-3-4b", "gemma.svg", layer="full_attention").name  # doctest: +SKIP
+        'gemma.svg'
+    """
     check_picture_path(output, [source])
-    description = describe(source, stack=stack, **overrides)
+    description = describe(source, **options)
     rows = _rows(description, layer)
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else description.model_type
     width = 12 if description.kind in ("rotary", "rectified", "sinusoidal") else 7
@@ -70,8 +87,11 @@ def _draw(row: "SubFigure", recipe: Recipe, description: Description) -> None:
         left, middle, right = row.subplots(1, 3)
         _draw_wavelengths(left, waves, description)
         # A rectified layer never turns further than it does within the trained length.
-        _draw_decay(middle, waves, recipe.settings.get("start") or description.max_length or _DEFAULT_REACH)
+        reach = recipe.settings.get("start") or description.max_length
+        _draw_decay(middle, waves, reach or (_TABLE_POSITIONS if waves.grid_axes else _DEFAULT_REACH))
         _draw_table(right, waves)
+    elif recipe.kind == "learned_grid":
+        _draw_patches(row.subplots(), recipe.settings["grid"], recipe.settings["prefix_tokens"])
     elif recipe.kind == "alibi":
         _draw_slopes(row.subplots(), ALiBi(**recipe.settings))
     else:
@@ -79,6 +99,15 @@ def _draw(row: "SubFigure", recipe: Recipe, description: Description) -> None:
 
 
 def _curves(waves: Waves) -> list[tuple[Tensor, str | None, str]]:
+    """The frequencies, name and colour of each line."""
+    if waves.grid_axes:
+        of_pair, alike = torch.tensor(waves.grid_axes), defaultdict(list)  # equal lines would hide each other
+        for axis in sorted(set(waves.grid_axes)):
+            alike[tuple(waves.scaled[of_pair == axis].tolist())].append(axis)
+        return [
+            (waves.scaled[of_pair == axes[0]], ", ".join(f"axis {axis}" for axis in axes), colour)
+            for axes, colour in zip(alike.values(), cycle((BLUE, RED, GREEN, GREY)))
+        ]
     if waves.is_scaled:
         return [(waves.plain, "before scaling", BLUE), (waves.scaled, "after scaling", RED)]
     return [(waves.plain, None, BLUE)]
@@ -88,13 +117,13 @@ def _draw_wavelengths(axes: "Axes", waves: Waves, description: Description) -> N
     for frequencies, name, colour in _curves(waves):
         axes.semilogy(wavelengths(frequencies).tolist(), ".-", markersize=4, color=colour, label=name)
     trained, longest = description.trained_length, description.max_length
-    if waves.is_scaled:
+    if waves.is_scaled or waves.grid_axes:
         axes.legend(loc="lower right", frameon=False, fontsize=9)
     if longest and longest != trained:
         _mark_length(axes, longest, "longest context", above=True)
     if trained:
         _mark_length(axes, trained, "trained length", above=longest == trained)
-    label(axes, "Wavelength of each pair", "pair", "tokens per turn")
+    label(axes, "Wavelength of each pair", "pair", f"{waves.unit} per turn")
 
 
 def _mark_length(axes: "Axes", length: int, name: str, above: bool) -> None:
@@ -124,7 +153,7 @@ def _draw_decay(axes: "Axes", waves: Waves, reach: int) -> None:
         bound = decay_bound(frequencies, distances)
         axes.semilogx(distances.mean(1).tolist(), bound.mean(1).tolist(), color=colour)
     axes.set_ylim(0, 1.05)
-    label(axes, "Long-range decay", "distance (tokens)", "upper bound on a score, relative")
+    label(axes, "Long-range decay", f"distance ({waves.unit})", "upper bound on a score, relative")
 
 
 def _draw_table(axes: "Axes", waves: Waves) -> None:
@@ -134,6 +163,13 @@ def _draw_table(axes: "Axes", waves: Waves) -> None:
     )
     axes.figure.colorbar(image, ticks=[-1, 0, 1])
     label(axes, "The table's sines", "pair", "position")
+
+
+def _draw_patches(axes: "Axes", grid: Sequence[int], prefix_tokens: int) -> None:
+    """A config does not hold a learned table's values, but it does say which row each patch gets."""
+    rows = prefix_tokens + torch.arange(math.prod(grid)).view(-1, grid[-1])
+    axes.figure.colorbar(axes.imshow(rows.numpy(), interpolation="nearest"))
+    label(axes, "The row of the learned table that each patch gets", "patch column", "patch row")
 
 
 def _draw_slopes(axes: "Axes", alibi: ALiBi) -> None:

@@ -19,6 +19,11 @@ class Waves:
     plain: Tensor
     scaled: Tensor
     trained: Tensor
+    grid_axes: tuple[int, ...] | None = None  # each pair's axis, in an encoding for images or video
+
+    @property
+    def unit(self) -> str:
+        return "positions" if self.grid_axes else "tokens"
 
     @property
     def is_scaled(self) -> bool:
@@ -42,7 +47,9 @@ def waves_of(recipe: Recipe | None, description: Description) -> Waves | None:
     scaled = rope.frequencies(length)
     # A rule with no original length does not say what came before, so the config's length goes with it.
     trained = plain if hasattr(rope.scaling, "original_length") else scaled
-    return Waves(*(values.detach().abs().flatten() for values in (plain, scaled, trained)))
+    axes = rope.axes if rope.needs_grid else None
+    plain, scaled, trained = (values.detach().abs().flatten() for values in (plain, scaled, trained))
+    return Waves(plain, scaled, trained, axes)
 
 
 def wavelengths(frequencies: Tensor) -> Tensor:
