@@ -226,6 +226,8 @@ def _image_inputs(model: nn.Module) -> dict[str, Any]:
     if "grid_thw" not in accepted:
         return {"pixel_values": torch.zeros(1, 3, height * side, width * side)}
     patches = torch.zeros(height * width, 3 * getattr(config, "temporal_patch_size", 1) * side**2)
+    if config.model_type == "paddleocr_vl_vision":
+        patches = patches.view(1, -1, 3, side, side)
     return {next(iter(accepted)): patches, "grid_thw": torch.tensor([[1, height, width]])}
 
 

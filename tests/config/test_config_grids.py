@@ -1,6 +1,7 @@
 """Image and video models, against float64 formulas and against the models' own code."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -131,16 +132,20 @@ def tower(model_type, **settings):
     return transformers.AutoModel.from_config(config).eval().requires_grad_(False)
 
 
-def test_dinov3():
-    model = tower("dinov3_vit", rope_theta=70.0)
-    from transformers.models.dinov3_vit.modeling_dinov3_vit import apply_rotary_pos_emb
-
-    rotary = next(part for part in model.modules() if hasattr(part, "inv_freq"))
+@pytest.mark.parametrize("family", ["dinov3_vit", "eomt_dinov3"])
+def test_dinov3(family):
+    code = pytest.importorskip(f"transformers.models.{family}.modeling_{family}")
+    config = pytest.importorskip("transformers").AutoConfig.for_model(family, **TINY, rope_theta=70.0)
+    [rotary] = (
+        kind(config).eval()
+        for name, kind in vars(code).items()
+        if re.search("Rope|Rotary", name) and "Emb" in name
+    )
     q, k = torch.randn(2, 1, 2, 3 + 14 * 20, 16)
-    expected = apply_rotary_pos_emb(q, k, *rotary(torch.zeros(1, 3, 14 * 16, 20 * 16)))
+    expected = code.apply_rotary_pos_emb(q, k, *rotary(torch.zeros(1, 3, 14 * 16, 20 * 16)))
     centres = (grid_positions((14, 20)).double() + 0.5) / torch.tensor([14, 20])[:, None, None]
     positions = torch.nn.functional.pad((centres * 2 - 1) * 2 * math.pi, (3, 0))
-    assert_close(torch.stack(from_config(model.config)(q, k, positions)), torch.stack(expected))
+    assert_close(torch.stack(from_config(config)(q, k, positions)), torch.stack(expected))
 
 
 @pytest.mark.parametrize(("family", "merge"), [("pixtral", 1), ("qwen2_vl", 2)])
