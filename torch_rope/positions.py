@@ -24,21 +24,27 @@ __all__ = [
 def positions_from_mask(attention_mask: Tensor) -> Tensor:
     """Count the real tokens of each row. Padding gets position 0.
 
-    >>> positions_from_mask(torch.tensor([[0, 0, 1, 1], [1, 1, 1, 0]])).tolist()
-    [[0, 0, 0, 1], [0, 1, 2, 0]]
+    Args:
+        attention_mask: (batch, seq) or (seq,), with 1 for a real token.
+
+    Example:
+        >>> positions_from_mask(torch.tensor([[0, 0, 1, 1], [1, 1, 1, 0]])).tolist()
+        [[0, 0, 0, 1], [0, 1, 2, 0]]
     """
     check_mask(attention_mask)
     return count_tokens(attention_mask)
 
 
 def packed_positions(cu_seqlens: Tensor | Sequence[int], total: int | None = None) -> Tensor:
-    """Positions that restart with each document of a packed row.
+    """Make positions, (tokens,), that restart with each document of a packed row.
 
-    `cu_seqlens` is 0, then the running total of the documents' lengths. Passing `total`, its last value,
-    saves waiting for a GPU.
+    Args:
+        cu_seqlens: 0, then the running total of the documents' lengths.
+        total: Its last value. Passing it saves waiting for a GPU.
 
-    >>> packed_positions([0, 3, 5]).tolist()
-    [0, 1, 2, 0, 1]
+    Example:
+        >>> packed_positions([0, 3, 5]).tolist()
+        [0, 1, 2, 0, 1]
     """
     return document_positions(*document_bounds(cu_seqlens, total))
 
@@ -46,12 +52,16 @@ def packed_positions(cu_seqlens: Tensor | Sequence[int], total: int | None = Non
 def grid_positions(
     shape: Sequence[int], *, prefix_tokens: int = 0, device: torch.device | str | None = None
 ) -> Tensor:
-    """Coordinates of an image's or video's patches in row-major order, as (axes, 1, tokens).
+    """Make the coordinates of an image's or video's patches in row-major order, as (axes, 1, tokens).
 
-    The `prefix_tokens` before them, such as CLS, get 0 on every axis, which leaves them unrotated.
+    Args:
+        shape: The number of patches along each axis.
+        prefix_tokens: Tokens before the patches, such as CLS. They get 0 on every axis, which leaves them unrotated.
+        device: Where to make them.
 
-    >>> grid_positions((2, 2), prefix_tokens=1)[:, 0].tolist()
-    [[0, 0, 0, 1, 1], [0, 0, 1, 0, 1]]
+    Example:
+        >>> grid_positions((2, 2), prefix_tokens=1)[:, 0].tolist()
+        [[0, 0, 0, 1, 1], [0, 0, 1, 0, 1]]
     """
     check_int("prefix_tokens", prefix_tokens, minimum=0)
     if not isinstance(shape, Sequence) or not shape or min(shape) < 1:
@@ -65,14 +75,17 @@ def grid_positions(
 def multimodal_positions(
     segments: Sequence[int | Sequence[float]], *, device: torch.device | str | None = None
 ) -> Tensor:
-    """M-RoPE's (time, height, width) positions for one row of text, images and video, as (3, 1, tokens).
+    """Make M-RoPE's time, height and width positions for one row of text, images and video, as (3, 1, tokens).
 
-    A segment is a number of text tokens, an image's (height, width) or a video's (frames, height, width),
-    counted in tokens, so after any patch merging. A fourth value spaces a video's frames in time, as in
-    Qwen2.5-VL. Each segment starts one past the largest position before it.
+    Args:
+        segments: Each is a number of text tokens, an image's (height, width) or a video's (frames, height, width),
+            counted in tokens, so after any patch merging. A fourth value spaces a video's frames in time, as in
+            Qwen2.5-VL. Each segment starts one past the largest position before it.
+        device: Where to make them.
 
-    >>> multimodal_positions([1, (2, 2), 1])[:, 0].tolist()
-    [[0, 1, 1, 1, 1, 3], [0, 1, 1, 2, 2, 3], [0, 1, 2, 1, 2, 3]]
+    Example:
+        >>> multimodal_positions([1, (2, 2), 1])[:, 0].tolist()
+        [[0, 1, 1, 1, 1, 3], [0, 1, 1, 2, 2, 3], [0, 1, 2, 1, 2, 3]]
     """
     pieces, start = [torch.zeros(3, 1, 0, dtype=torch.long, device=device)], 0
     for segment in segments:
@@ -96,14 +109,19 @@ def multimodal_positions(
 
 
 def mrope_axes(sections: Sequence[int], pattern: str = "chunked") -> tuple[int, ...]:
-    """The `axes=` of an M-RoPE encoding, from its numbers of (time, height, width) pairs.
+    """Make the `axes=` of an M-RoPE encoding.
 
-    >>> mrope_axes((3, 2, 2), "chunked")  # Qwen2-VL
-    (0, 0, 0, 1, 1, 2, 2)
-    >>> mrope_axes((3, 2, 2), "interleaved")  # Qwen3-VL
-    (0, 1, 2, 0, 1, 2, 0)
-    >>> mrope_axes((3, 2, 2), "spatial_first")  # Ernie 4.5 VL
-    (1, 2, 1, 2, 0, 0, 0)
+    Args:
+        sections: The numbers of pairs for time, height and width.
+        pattern: "chunked", "interleaved" or "spatial_first".
+
+    Example:
+        >>> mrope_axes((3, 2, 2), "chunked")  # Qwen2-VL
+        (0, 0, 0, 1, 1, 2, 2)
+        >>> mrope_axes((3, 2, 2), "interleaved")  # Qwen3-VL
+        (0, 1, 2, 0, 1, 2, 0)
+        >>> mrope_axes((3, 2, 2), "spatial_first")  # Ernie 4.5 VL
+        (1, 2, 1, 2, 0, 0, 0)
     """
     counts = [check_int("a section", count, minimum=0, maximum=2**16) for count in sections]
     if pattern == "chunked":
@@ -121,13 +139,18 @@ def mrope_axes(sections: Sequence[int], pattern: str = "chunked") -> tuple[int, 
 def shard_indices(
     cu_seqlens: Tensor | Sequence[int], rank: int, world_size: int, *, zigzag: bool = False
 ) -> Tensor:
-    """Which tokens of a packed row belong to one context-parallel rank. One document is `[0, length]`.
+    """Pick the tokens of a packed row that belong to one context-parallel rank.
 
-    Contiguous shards cut the row into equal pieces. Zigzag shards even out causal attention's work:
-    each document is cut into 2 * world_size pieces, and a rank takes one from each end.
+    Args:
+        cu_seqlens: 0, then the running total of the documents' lengths. One document is `[0, length]`.
+        rank: This rank's index.
+        world_size: The number of ranks.
+        zigzag: By default, the row is cut into equal pieces. Zigzag evens out causal attention's work: each
+            document is cut into 2 * world_size pieces, and a rank takes one from each end.
 
-    >>> shard_indices([0, 4, 12], rank=0, world_size=2, zigzag=True).tolist()
-    [0, 3, 4, 5, 10, 11]
+    Example:
+        >>> shard_indices([0, 4, 12], rank=0, world_size=2, zigzag=True).tolist()
+        [0, 3, 4, 5, 10, 11]
     """
     return _shard(cu_seqlens, rank, world_size, zigzag, within_document=False)
 
@@ -135,10 +158,13 @@ def shard_indices(
 def shard_positions(
     cu_seqlens: Tensor | Sequence[int], rank: int, world_size: int, *, zigzag: bool = False
 ) -> Tensor:
-    """The position, within its document, of each token that `shard_indices` picks.
+    """Give the position, within its document, of each token that `shard_indices` picks.
 
-    >>> shard_positions([0, 5, 8], rank=1, world_size=2).tolist()
-    [4, 0, 1, 2]
+    It takes the same arguments.
+
+    Example:
+        >>> shard_positions([0, 5, 8], rank=1, world_size=2).tolist()
+        [4, 0, 1, 2]
     """
     return _shard(cu_seqlens, rank, world_size, zigzag, within_document=True)
 

@@ -78,7 +78,16 @@ class LengthDependent(Scaling):
 
 @dataclass(frozen=True)
 class Linear(Scaling):
-    """Position interpolation (Chen et al. 2023): every pair turns `factor` times slower."""
+    """Position interpolation (Chen et al. 2023): every pair turns more slowly.
+
+    Args:
+        factor: The new length over the trained one.
+
+    Example:
+        >>> from torch_rope import RotaryEmbedding
+        >>> RotaryEmbedding(4, scaling=Linear(2)).frequencies().tolist()
+        [0.5, 0.005]
+    """
 
     factor: float
 
@@ -91,7 +100,16 @@ class Linear(Scaling):
 
 @dataclass(frozen=True)
 class NTK(Scaling):
-    """Raise theta so that the slowest pair turns `factor` times slower and the fastest is unchanged."""
+    """Raise theta, so that the slowest pair turns `factor` times slower and the fastest is unchanged.
+
+    Args:
+        factor: The new length over the trained one.
+
+    Example:
+        >>> from torch_rope import RotaryEmbedding
+        >>> RotaryEmbedding(4, scaling=NTK(2)).frequencies().tolist()
+        [1.0, 0.005]
+    """
 
     factor: float
 
@@ -104,7 +122,17 @@ class NTK(Scaling):
 
 @dataclass(frozen=True)
 class DynamicNTK(LengthDependent):
-    """Plain up to `original_length`; past it, `NTK` with a factor that grows with the length."""
+    """Plain at first, and past the trained length `NTK` with a factor that grows with the length.
+
+    Args:
+        factor: NTK's factor is 1 + factor * (length / original_length - 1).
+        original_length: The trained length, in tokens.
+
+    Example:
+        >>> from torch_rope import RotaryEmbedding
+        >>> RotaryEmbedding(4, scaling=DynamicNTK(1, 100)).frequencies(length=200).tolist()
+        [1.0, 0.005]
+    """
 
     factor: float
     original_length: int
@@ -123,12 +151,23 @@ class DynamicNTK(LengthDependent):
 
 @dataclass(frozen=True)
 class YaRN(Scaling):
-    """YaRN (Peng et al. 2023): keep the fast pairs, interpolate the slow ones, sharpen the softmax.
+    """YaRN (Peng et al. 2023): keep the fast pairs, interpolate the slow ones, and sharpen the softmax.
 
-    Pairs that make more than `beta_fast` turns in `original_length` are kept, and those that make fewer
-    than `beta_slow` are divided by `factor`. `truncate` rounds these two bounds outwards to whole pairs.
-    `mscale` and `mscale_all_dim` are DeepSeek's keys. The second also scales the softmax, unless
-    `scale_softmax` is off.
+    Args:
+        factor: The new length over the trained one.
+        original_length: The trained length, in tokens.
+        beta_fast: Pairs that make more turns than this in `original_length` are kept.
+        beta_slow: Pairs that make fewer turns than this are divided by `factor`.
+        truncate: Rounds those two bounds outwards to whole pairs.
+        attention_factor: Multiplies cos and sin. The default is 1 + 0.1 ln(factor).
+        mscale: DeepSeek's weight on that logarithm. It counts only together with `mscale_all_dim`.
+        mscale_all_dim: DeepSeek's weight for a like factor that is taken out of cos and sin, and put on the softmax.
+        scale_softmax: False leaves the softmax alone.
+
+    Example:
+        >>> from torch_rope import RotaryEmbedding
+        >>> round(RotaryEmbedding(64, scaling=YaRN(4, 2048)).attention_factor, 3)
+        1.139
     """
 
     factor: float
@@ -183,10 +222,18 @@ class YaRN(Scaling):
 
 @dataclass(frozen=True)
 class Llama3(Scaling):
-    """Llama 3.1's rule: a blend by the number of turns that a pair makes in `original_length`.
+    """Llama 3.1's rule: a blend by the number of turns that a pair makes in the trained length.
 
-    Pairs with more than `high_freq_factor` turns are kept; those with fewer than `low_freq_factor`
-    are divided by `factor`.
+    Args:
+        factor: How much slower the slow pairs turn.
+        original_length: The trained length, in tokens.
+        low_freq_factor: Pairs with fewer turns than this are divided by `factor`.
+        high_freq_factor: Pairs with more turns than this are kept.
+
+    Example:
+        >>> from torch_rope import RotaryEmbedding
+        >>> RotaryEmbedding(4, scaling=Llama3(8, 100)).frequencies().tolist()
+        [1.0, 0.00125]
     """
 
     factor: float
@@ -212,9 +259,19 @@ class Llama3(Scaling):
 
 @dataclass(frozen=True)
 class LongRoPE(LengthDependent):
-    """LongRoPE (Ding et al. 2024): one divisor per pair up to `original_length`, another past it.
+    """LongRoPE (Ding et al. 2024): one divisor for each pair, in two sets that the length chooses between.
 
-    `factor`, the extended length over the original, only sets the default `attention_factor`.
+    Args:
+        short_factor: The divisors up to `original_length`, (pairs,).
+        long_factor: The divisors past it, (pairs,).
+        original_length: The trained length, in tokens.
+        factor: The new length over the trained one. It only sets the default `attention_factor`.
+        attention_factor: Multiplies cos and sin.
+
+    Example:
+        >>> from torch_rope import RotaryEmbedding
+        >>> RotaryEmbedding(4, scaling=LongRoPE([1, 1], [2, 4], 100)).frequencies(length=101).tolist()
+        [0.5, 0.0025]
     """
 
     per_pair: ClassVar[bool] = True
@@ -259,7 +316,17 @@ class LongRoPE(LengthDependent):
 
 @dataclass(frozen=True)
 class Proportional(Scaling):
-    """Gemma 4's rule: pairs span the whole head, and only the fastest `fraction` of them turn."""
+    """Gemma 4's rule: pairs span the whole head, and only the fastest of them turn.
+
+    Args:
+        fraction: The share of the pairs that turn.
+        factor: How much slower they turn.
+
+    Example:
+        >>> from torch_rope import RotaryEmbedding
+        >>> RotaryEmbedding(4, scaling=Proportional(0.5)).frequencies().tolist()
+        [1.0, 0.0]
+    """
 
     fraction: float
     factor: float = 1.0

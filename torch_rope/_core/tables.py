@@ -42,13 +42,14 @@ _lock = threading.Lock()
 
 
 def cache_info() -> list[TableInfo]:
-    """The cached tables, oldest first.
+    """List the cached cos and sin tables, oldest first.
 
-    >>> from torch_rope import RotaryEmbedding
-    >>> clear_cache()
-    >>> _ = RotaryEmbedding(64).rotate(torch.zeros(1, 1, 1000, 64))
-    >>> cache_info()
-    [TableInfo(device=device(type='cpu'), dtype=torch.float32, rows=1024, nbytes=262144)]
+    Example:
+        >>> from torch_rope import RotaryEmbedding
+        >>> clear_cache()
+        >>> _ = RotaryEmbedding(64).rotate(torch.zeros(1, 1, 1000, 64))
+        >>> cache_info()
+        [TableInfo(device=device(type='cpu'), dtype=torch.float32, rows=1024, nbytes=262144)]
     """
     with _lock:
         tables = [entry.table for entry in _tables.values()]
@@ -56,7 +57,13 @@ def cache_info() -> list[TableInfo]:
 
 
 def clear_cache() -> None:
-    """Free the cached tables. They are built again when needed."""
+    """Free the cached tables. They are built again when needed.
+
+    Example:
+        >>> clear_cache()
+        >>> cache_info()
+        []
+    """
     with _lock:
         _tables.clear()
 

@@ -99,18 +99,32 @@ class SelfAttention(nn.Module):
 
 
 class Attention(SelfAttention):
-    """Multi-head self-attention with any position encoding. It loads Llama, Mistral and Qwen weights as they are.
+    """Multi-head attention with any position encoding. It loads Llama, Mistral and Qwen weights as they are.
 
-    With `sliding_window`, a token sees those fewer than that many tokens away. `scale` multiplies the
-    scores, and defaults to 1 / sqrt(head_dim).
+    Args:
+        dim: The width of the input and the output.
+        num_heads: The number of query heads.
+        encoding: Any `PositionEncoding`. With none, attention ignores the order of the tokens.
+        num_kv_heads: The number of key and value heads, which must divide `num_heads`. The default is `num_heads`.
+        head_dim: The number of channels in a head. The default is dim / num_heads.
+        causal: A token sees itself and earlier tokens only.
+        qk_norm: Applies an RMS norm to each head of q and k, before the encoding.
+        norm_eps: The epsilon of those norms.
+        sliding_window: A token sees those fewer than this many real tokens away.
+        qkv_bias: Whether the q, k and v projections have a bias.
+        out_bias: Whether the output projection has a bias.
+        dropout: The share of attention weights that is dropped in training.
+        scale: Multiplies the scores. The default is 1 / sqrt(head_dim).
+        context_dim: The width of the context in cross-attention, if it is not `dim`.
 
-    >>> import torch
-    >>> from torch_rope import RotaryEmbedding
-    >>> attn, cache = Attention(64, 4, encoding=RotaryEmbedding(16), causal=True), KVCache()
-    >>> x = torch.randn(1, 6, 64)
-    >>> prompt, step = attn(x[:, :5], cache=cache), attn(x[:, 5:], cache=cache)
-    >>> torch.allclose(step, attn(x)[:, 5:], atol=1e-6)
-    True
+    Example:
+        >>> import torch
+        >>> from torch_rope import RotaryEmbedding
+        >>> attn, cache = Attention(64, 4, encoding=RotaryEmbedding(16), causal=True), KVCache()
+        >>> x = torch.randn(1, 6, 64)
+        >>> prompt, step = attn(x[:, :5], cache=cache), attn(x[:, 5:], cache=cache)
+        >>> torch.allclose(step, attn(x)[:, 5:], atol=1e-6)
+        True
     """
 
     context_dim: int | None = None
@@ -151,7 +165,13 @@ class Attention(SelfAttention):
 
     @classmethod
     def from_config(cls, source: Any, *, layer: int | str = 0, **hub: Any) -> "Attention":
-        """One layer's attention from a Hugging Face config, with new weights. Absolute encodings are left out."""
+        """Build one layer's attention from a model's config, with new weights. An absolute encoding is left out.
+
+        Args:
+            source: A dict, a transformers config, a file, a folder, a preset's name or a Hub id.
+            layer: A layer's index or type.
+            **hub: `revision`, `subfolder` and `token`, as in `torch_rope.from_config`.
+        """
         from torch_rope.config import attention_from_config
 
         return attention_from_config(source, layer=layer, **hub)

@@ -22,9 +22,21 @@ _CROPPABLE = 8  # tokens kept beyond a sliding window, so that a rejected draft 
 class KVCache:
     """What one attention block remembers between calls. `layer(i)` gives a cache to each block of a model.
 
-    New tokens are written into spare room, which grows by half when it runs out, or is `capacity` tokens
-    from the start. With a sliding window, only the window is kept. Results never depend on the capacity.
-    A copy, shallow or deep, goes on independently.
+    New tokens are written into spare room unless autograd is recording, so decode under `no_grad`. With a sliding
+    window, little more than the window is kept. A call that fails leaves the cache as it was, and a copy, shallow
+    or deep, goes on independently.
+
+    Args:
+        capacity: Room for this many tokens from the start. By default, and past it, the room grows by half when
+            it runs out. Results never depend on it.
+
+    Example:
+        >>> from torch_rope import Attention
+        >>> attn, cache = Attention(64, 4, causal=True), KVCache()
+        >>> _ = attn(torch.randn(1, 10, 64), cache=cache)
+        >>> cache.crop(-3)
+        >>> cache.length
+        7
     """
 
     def __init__(self, capacity: int | None = None) -> None:
@@ -65,12 +77,13 @@ class KVCache:
         return own + sum(layer.nbytes for layer in self._layers.values())
 
     def layer(self, index: int) -> "KVCache":
+        """The cache of block number `index`. It is made on first use."""
         if index not in self._layers:
             self._layers[index] = KVCache(self.capacity)
         return self._layers[index]
 
     def select(self, rows: Tensor) -> None:
-        """Keep, repeat or reorder the rows of the batch, as beam search does."""
+        """Keep, repeat or reorder the rows of the batch, as beam search does. `rows` holds their indices."""
         self._catch_up()
         picked = [buffer[rows] for buffer in self._buffers]
         if self._is_captured():

@@ -18,10 +18,30 @@ _MAX_ABSORBED_QUERIES = 64
 
 
 class LatentAttention(SelfAttention):
-    """Keys and values come from one vector of `kv_rank` per token, and only that is cached.
+    """DeepSeek's multi-head latent attention. It is called like `Attention`, and loads DeepSeek-V3's weights.
 
-    A rotation would not survive the compression, so position travels in a separate key of `rope_dim`,
-    which all heads share and `encoding` acts on. It loads a transformers DeepSeek-V3 attention's weights.
+    Keys and values come from one short vector for each token, and only that is cached. A rotation would not survive
+    the compression, so position travels in a separate key, which all heads share.
+
+    Args:
+        dim: The width of the input and the output.
+        num_heads: The number of heads.
+        encoding: Acts on the separate key, so its `head_dim` is `rope_dim`.
+        kv_rank: The width of the cached vector.
+        q_rank: The width of a like bottleneck for the queries. By default there is none.
+        content_dim: The channels of each query and key that carry no position.
+        rope_dim: The channels that do.
+        value_dim: The channels of each value.
+        causal: A token sees itself and earlier tokens only.
+        norm_eps: The epsilon of the norms in the bottlenecks.
+        bias: Whether the projections into the bottlenecks, and the output projection, have a bias.
+        dropout: The share of attention weights that is dropped in training.
+
+    Example:
+        >>> from torch_rope import RotaryEmbedding
+        >>> attn = LatentAttention(64, 4, encoding=RotaryEmbedding(8), kv_rank=16, rope_dim=8, causal=True)
+        >>> attn(torch.randn(1, 5, 64)).shape
+        torch.Size([1, 5, 64])
     """
 
     def __init__(

@@ -19,10 +19,22 @@ _Weigh = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class LinearAttention(SelfAttention):
-    """Weighs values by phi(q).phi(k), with phi = elu + 1, so time and memory are linear in the length.
+    """Attention in linear time and memory. It is called like `Attention`, with padding masks only.
 
-    The encoding acts on the numerator only: a rotated denominator could reach zero. The cache holds
-    running sums, and does not grow.
+    It weighs values by phi(q).phi(k), with phi = elu + 1. Its cache holds running sums, and does not grow.
+
+    Args:
+        dim: The width of the input and the output.
+        num_heads: The number of heads.
+        encoding: An absolute encoding, or a rotary one that does not depend on the length. A rotation acts on the
+            numerator only, since a rotated denominator could reach zero.
+        head_dim: The number of channels in a head. The default is dim / num_heads.
+        causal: A token sees itself and earlier tokens only.
+
+    Example:
+        >>> from torch_rope import RotaryEmbedding
+        >>> LinearAttention(64, 4, encoding=RotaryEmbedding(16))(torch.randn(1, 5, 64)).shape
+        torch.Size([1, 5, 64])
     """
 
     def __init__(

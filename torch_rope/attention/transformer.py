@@ -29,15 +29,23 @@ class Layer(nn.Module):
 
 
 class Transformer(nn.Module):
-    """Maps tokens to logits. An absolute encoding is added once, at the input.
+    """A small model from tokens to logits, for trying encodings out.
 
-    Any other goes to the first layer, and each later layer gets a copy with parameters of its own.
-    Further keyword arguments go to each `Attention`.
+    Args:
+        vocab_size: The number of different tokens.
+        dim: The model's width.
+        num_heads: The number of heads in each layer.
+        num_layers: The number of layers.
+        encoding: An absolute encoding is added once, at the input. Any other goes to the first layer, and each
+            later layer gets a copy with parameters of its own.
+        causal: A token sees itself and earlier tokens only.
+        **attention: Further arguments of each `Attention`.
 
-    >>> from torch_rope import RotaryEmbedding
-    >>> model = Transformer(100, 32, num_heads=2, num_layers=2, encoding=RotaryEmbedding(16))
-    >>> model.generate(torch.tensor([[1, 2, 3]]), 5).shape
-    torch.Size([1, 8])
+    Example:
+        >>> from torch_rope import RotaryEmbedding
+        >>> model = Transformer(100, 32, num_heads=2, num_layers=2, encoding=RotaryEmbedding(16))
+        >>> model.generate(torch.tensor([[1, 2, 3]]), 5).shape
+        torch.Size([1, 8])
     """
 
     def __init__(

@@ -6,11 +6,8 @@ from torch_rope.config.export import to_config
 from torch_rope.config.loader import describe, from_config, rotary_from_config
 from torch_rope.config.source import Source, presets
 
-Layer = LayerDescription  # its name in 0.2.0
-
 __all__ = [
     "Description",
-    "Layer",
     "LayerDescription",
     "Recipe",
     "Source",

@@ -16,7 +16,13 @@ class AbsoluteEncoding(PositionEncoding):
     dim: int
 
     def forward(self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:
-        """Add the rows of `positions + offset` to `x`, which is (batch, seq, dim) or (seq, dim)."""
+        """Add each token's row to it.
+
+        Args:
+            x: (batch, seq, dim) or (seq, dim).
+            positions: (seq,), (batch, seq) or, on a grid, (axes, batch or 1, seq). The default is 0, 1, 2 and so on.
+            offset: An int, or one value for each row, that is added to `positions`.
+        """
         if (
             not isinstance(x, Tensor)
             or x.is_nested

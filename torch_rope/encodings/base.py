@@ -14,18 +14,37 @@ _ENCODING_METHODS = ("forward", "encode_input", "encode_qk", "encode_scores")
 
 
 class PositionEncoding(nn.Module):
-    """An encoding acts at the input, on q and k, or on the scores, by overriding the methods for that place.
+    """The base class of all encodings, and their interface to attention.
 
-    q and k are (batch, heads, seq, head_dim). A token's position is `positions + offset`, and no
-    `positions` means 0, 1, 2... Attention never asks for an encoding's class, only for the facts below.
+    An encoding acts at the input, on q and k, or on the scores, by overriding the method for that place.
+    q and k are (batch, heads, seq, head_dim). A token's position is `positions + offset`, and no `positions`
+    means 0, 1, 2 and so on. Attention never asks for an encoding's class, only for the attributes below.
+
+    Attributes:
+        acts_on_input: It acts there and nowhere else, so `Transformer` applies it once, before the layers.
+        acts_on_scores: Attention must call `encode_scores`.
+        stateless: `encode_scores` reads nothing that another call has written. Compiled attention can then run it
+            in blocks, in linear memory. A subclass that overrides how it encodes must set this again.
+        relative_bias: It adds a bias that depends on the head and the distance alone, so one row serves all
+            queries. A subclass that overrides how it encodes must set this again.
+
+    Example:
+        >>> import torch
+        >>> from torch_rope import Attention
+        >>> class Recency(PositionEncoding):
+        ...     acts_on_scores = stateless = True
+        ...     def encode_scores(self, q, k, q_positions, k_positions, scale):
+        ...         distance = q_positions[:, None, :, None] - k_positions[:, None, None, :]
+        ...         return q, k, -distance.abs().log1p()
+        >>> Attention(64, 4, encoding=Recency())(torch.randn(1, 5, 64)).shape
+        torch.Size([1, 5, 64])
     """
 
-    acts_on_input: ClassVar[bool] = False  # and nowhere else, so a stack of layers applies it once
+    acts_on_input: ClassVar[bool] = False
     acts_on_scores: ClassVar[bool] = False
     has_far_keys: ClassVar[bool] = False  # near and far keys are scored apart, through `Rectified`'s methods
-    # Two promises that let attention save work. A subclass that overrides how it encodes must repeat them.
-    stateless: ClassVar[bool] = False  # `encode_scores` reads nothing that another call has written
-    relative_bias: ClassVar[bool] = False  # it adds a bias that depends on the head and the distance alone
+    stateless: ClassVar[bool] = False
+    relative_bias: ClassVar[bool] = False
     # Tables are derived from these attributes, so assigning to one later would silently do nothing.
     _settings: ClassVar[tuple[str, ...]] = ()
 

@@ -79,12 +79,18 @@ class _HeadBias(PositionEncoding):
 
 
 class ALiBi(_HeadBias):
-    """Each head subtracts its slope times the distance (Press et al. 2022). `scale` multiplies the slopes.
+    """Each head subtracts its slope times the distance from the score (Press et al. 2022).
 
-    >>> ALiBi(8)(torch.tensor([2]), torch.arange(3))[:2]
-    tensor([[[-1.0000, -0.5000, -0.0000]],
-    <BLANKLINE>
-            [[-0.5000, -0.2500, -0.0000]]])
+    Args:
+        num_heads: The number of query heads.
+        max_bias: The slopes fall geometrically, down to 2 ** -max_bias.
+        scale: Multiplies the slopes.
+
+    Example:
+        >>> ALiBi(8)(torch.tensor([2]), torch.arange(3))[:2]
+        tensor([[[-1.0000, -0.5000, -0.0000]],
+        <BLANKLINE>
+                [[-0.5000, -0.2500, -0.0000]]])
     """
 
     stateless = relative_bias = True
@@ -135,10 +141,19 @@ def _slope_of(head: Tensor, num_heads: int, max_bias: float, scale: float) -> Te
 
 
 class T5Bias(_HeadBias):
-    """A learned bias per head for each bucket of distances (Raffel et al. 2020).
+    """A learned bias for each head and bucket of distances (Raffel et al. 2020).
 
-    Near distances have a bucket each, and the rest share buckets that widen up to `max_distance`.
-    `weight` loads T5's `relative_attention_bias.weight`. T5's decoder has `bidirectional=False`.
+    Its `weight`, (num_buckets, num_heads), loads T5's `relative_attention_bias.weight`.
+
+    Args:
+        num_heads: The number of query heads.
+        num_buckets: Near distances have a bucket each, and farther ones share buckets that widen.
+        max_distance: All distances from here on share the last bucket.
+        bidirectional: Gives half of the buckets to later keys. T5's decoder has False.
+
+    Example:
+        >>> T5Bias(8)(torch.arange(5), torch.arange(7)).shape
+        torch.Size([8, 5, 7])
     """
 
     stateless = relative_bias = True
@@ -198,10 +213,18 @@ def _buckets(device: torch.device, num_buckets: int, max_distance: int, bidirect
 
 
 class ShawRelative(PositionEncoding):
-    """Adds a learned vector for the clipped distance to each key (Shaw et al. 2018); heads share them.
+    """Adds a learned vector for the distance to each key (Shaw et al. 2018). The heads share the vectors.
 
     Row `max_distance + d` of `weight` is for a key `d` positions after the query. The paper's second table,
     for values, is left out: its ablation found no gain from having both.
+
+    Args:
+        head_dim: The number of channels in a head.
+        max_distance: Larger distances, either way, count as this one.
+
+    Example:
+        >>> ShawRelative(16, 4)(torch.randn(1, 2, 5, 16), torch.arange(5), torch.arange(7)).shape
+        torch.Size([1, 2, 5, 7])
     """
 
     acts_on_scores = stateless = True

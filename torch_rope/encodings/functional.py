@@ -19,12 +19,23 @@ def apply_rotary(
     inplace: bool = False,
     rotary_start: int = 0,
 ) -> Tensor:
-    """Rotate `x` by ready rows: (seq, pairs) or (batch, seq, pairs), with one value per pair.
+    """Rotate a tensor by ready-made cos and sin. Gradients reach all three.
 
-    >>> import torch
-    >>> angle = torch.tensor([[torch.pi / 2]])
-    >>> apply_rotary(torch.tensor([[[[2.0, 0.0]]]]), angle.cos(), angle.sin()).round().abs().flatten()
-    tensor([0., 2.])
+    Args:
+        x: (batch, heads, seq, head_dim).
+        cos: One value for each pair: (seq, pairs), (batch, seq, pairs) or (batch, heads, seq, pairs).
+        sin: Shaped like `cos`.
+        rotary_dim: How many channels rotate. By default, all from `rotary_start` on.
+        interleaved: True pairs neighbouring channels. The default pairs the two halves.
+        seq_dim: 1 takes (batch, seq, heads, head_dim), and 0 takes (tokens, heads, head_dim).
+        inplace: Overwrite `x`.
+        rotary_start: The first channel that rotates.
+
+    Example:
+        >>> import torch
+        >>> angle = torch.tensor([[torch.pi / 2]])
+        >>> apply_rotary(torch.tensor([[[[2.0, 0.0]]]]), angle.cos(), angle.sin()).round().abs().flatten()
+        tensor([0., 2.])
     """
     batch_and_seq(x, seq_dim, "x")
     if not (isinstance(cos, Tensor) and isinstance(sin, Tensor)):

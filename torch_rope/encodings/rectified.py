@@ -13,12 +13,21 @@ from torch_rope.rotation.dispatch import normalized
 
 
 class Rectified(WrappedRotary):
-    """Keeps distances below `window`, and treats a larger d as window + (d - window) / group.
+    """Rotary encoding that folds long distances back into the trained range (Su 2023), for causal `Attention`.
 
-    With no `group`, all larger distances count as `window`. Queries at positions below `start` use
-    plain `rope`, so input within the trained length can stay exactly as it was.
+    A score is one of two dot products, near or far. Keys are cached in their far form.
 
-    A score is thus one of two dot products, near or far. Keys are cached in their far form.
+    Args:
+        rope: The plain encoding. It must have one axis, and no rule that depends on the length.
+        window: Distances below this are kept.
+        group: A larger distance d counts as window + (d - window) / group. By default, it counts as `window`.
+        start: Queries at positions below this use plain `rope`, so that short input stays exactly as it was.
+
+    Example:
+        >>> from torch_rope import Attention
+        >>> encoding = Rectified(RotaryEmbedding(16), 512, start=1024)
+        >>> Attention(64, 4, encoding=encoding, causal=True)(torch.randn(1, 5, 64)).shape
+        torch.Size([1, 5, 64])
     """
 
     has_far_keys = stateless = True

@@ -31,17 +31,34 @@ from torch_rope.scaling import LengthDependent, Scaling
 
 
 class RotaryEmbedding(PositionEncoding):
-    """Turns each pair of channels by position * frequency, so that q.k depends on distance alone.
+    """Rotary position embedding (RoPE).
 
-    `rotary_dim` channels rotate, from `rotary_start`. `interleaved` pairs neighbours; the default pairs
-    i with i + rotary_dim / 2. `frequencies` replaces theta's, as (pairs,), (heads, pairs) or, to mix
-    position axes, (axes, heads, pairs). `axes` says which position axis drives each pair.
+    Each pair of channels turns by its position times its frequency, so that q.k depends on distance alone.
+    The module has no buffers and no maximum length. Its settings can be read as attributes, and cannot be changed.
 
-    >>> rope = RotaryEmbedding(64)
-    >>> q, k = torch.randn(2, 8, 10, 64), torch.randn(2, 2, 10, 64)
-    >>> near, far = rope(q, k), rope(q, k, offset=1_000_000)
-    >>> torch.allclose(near[0][:, :2] @ near[1].mT, far[0][:, :2] @ far[1].mT, atol=1e-4)
-    True
+    Args:
+        head_dim: The number of channels in a head.
+        theta: Pair i turns by `theta ** (-2i / rotary_dim)` radians for each position.
+        rotary_dim: How many channels rotate. By default, all from `rotary_start` on.
+        interleaved: True pairs neighbouring channels, as in RoFormer and GPT-J. The default pairs channel i
+            with i + rotary_dim / 2, as Llama does in transformers.
+        rotary_start: The first channel that rotates.
+        scaling: A rule from `torch_rope.scaling`.
+        frequencies: Radians for each position, in place of theta's: (pairs,), (heads, pairs) or, to mix position
+            axes, (axes, heads, pairs). With grouped heads, give one row for each KV head.
+        axes: The position axis that drives each pair, (pairs,).
+        learnable: Makes the frequencies a parameter, `learned_frequencies`. It stays float32 when the model is
+            cast to a half type.
+
+    Attributes:
+        softmax_scale_factor: Your own attention should multiply its scale by this. `Attention` does.
+
+    Example:
+        >>> rope = RotaryEmbedding(64)
+        >>> q, k = torch.randn(2, 8, 10, 64), torch.randn(2, 2, 10, 64)
+        >>> near, far = rope(q, k), rope(q, k, offset=1_000_000)
+        >>> torch.allclose(near[0][:, :2] @ near[1].mT, far[0][:, :2] @ far[1].mT, atol=1e-4)
+        True
     """
 
     _settings = ("head_dim", "theta", "rotary_dim", "interleaved", "rotary_start", "scaling", "axes")
@@ -93,7 +110,17 @@ class RotaryEmbedding(PositionEncoding):
     def from_config(
         cls, source: Any, *, layer: int | str | None = None, **overrides: Any
     ) -> "RotaryEmbedding":
-        """From a Hugging Face config: a dict, config object, file, folder, preset name or Hub id."""
+        """Build the rotary encoding that a model was trained with.
+
+        Args:
+            source: A dict, a transformers config, a file, a folder, a preset's name or a Hub id.
+            layer: A layer's index or type. It is required if the layers differ.
+            **overrides: The other arguments of `torch_rope.from_config`.
+
+        Example:
+            >>> RotaryEmbedding.from_config("qwen3-8b").head_dim
+            128
+        """
         from torch_rope.config import rotary_from_config
 
         return rotary_from_config(source, layer=layer, **overrides)
@@ -102,10 +129,20 @@ class RotaryEmbedding(PositionEncoding):
     def axial(
         cls, head_dim: int, num_axes: int | Sequence[int] = 2, theta: float = 100.0, **options: Any
     ) -> "RotaryEmbedding":
-        """For images and video: each axis has its own channels, with the full range of frequencies.
+        """Build an encoding for images or video, in which each axis has its own channels.
 
-        `num_axes` is a number of axes that share the head equally, or the number of channels for each axis.
-        Channels that are left over stay unrotated. Positions come from `grid_positions`.
+        Every axis gets the full range of frequencies, and a scaling rule treats them alike. Calls need positions of
+        shape (axes, batch or 1, seq), such as `grid_positions` makes.
+
+        Args:
+            head_dim: The number of channels in a head. Those that are left over stay unrotated.
+            num_axes: A number of axes that share the head equally, or the number of channels for each axis.
+            theta: The base of each axis's frequencies.
+            **options: Further arguments of `RotaryEmbedding`.
+
+        Example:
+            >>> RotaryEmbedding.axial(128, (16, 56, 56), theta=1e4, interleaved=True).num_axes
+            3
         """
         asked = options.pop("rotary_dim", None)
         room = asked or check_int("head_dim", head_dim, 2, MAX_HEAD_DIM) - options.get("rotary_start", 0)
@@ -135,7 +172,18 @@ class RotaryEmbedding(PositionEncoding):
 
     @classmethod
     def mixed(cls, head_dim: int, num_heads: int, theta: float = 10.0, **options: Any) -> "RotaryEmbedding":
-        """Learnable 2D frequencies (RoPE-Mixed, Heo et al. 2024): axial at first, turned anew for each head."""
+        """Build learnable 2D frequencies (RoPE-Mixed, Heo et al. 2024). They start as axial ones, turned for each head.
+
+        Args:
+            head_dim: The number of channels in a head.
+            num_heads: The number of heads, or of KV heads if they are grouped.
+            theta: The base of the initial frequencies.
+            **options: Further arguments of `RotaryEmbedding`.
+
+        Example:
+            >>> RotaryEmbedding.mixed(64, num_heads=3).learned_frequencies.shape
+            torch.Size([2, 3, 32])
+        """
         axial = cls.axial(head_dim, 2, theta, rotary_dim=options.pop("rotary_dim", None))
         heads = torch.arange(check_int("num_heads", num_heads), dtype=torch.float64, device="cpu")
         direction = math.pi / 2 * (heads[:, None] / num_heads + heads.new_tensor(axial.axes))
@@ -165,11 +213,24 @@ class RotaryEmbedding(PositionEncoding):
         q_norm: nn.Module | None = None,
         k_norm: nn.Module | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Rotate q and k in one pass, after their norms if given.
+        """Rotate queries and keys in one pass.
 
-        They are (batch, heads, seq, head_dim); (batch, seq, heads, head_dim) with `seq_dim=1`; or
-        (tokens, heads, head_dim) with `seq_dim=0`. `offset`, an int or one value per row, is added to
-        `positions`. A length-dependent rule reads `length`, by default each row's largest position + 1.
+        Args:
+            q: (batch, heads, seq, head_dim), with any strides.
+            k: The same, with any number of heads.
+            positions: (seq,), (batch, seq) or (axes, batch or 1, seq); whole or fractional, in any order. The default
+                is 0, 1, 2 and so on. Under M-RoPE, fewer than three dimensions mean text, which has the same
+                position on every axis.
+            offset: An int, or one value for each row, that is added to `positions`.
+            seq_dim: 1 takes (batch, seq, heads, head_dim), and 0 takes (tokens, heads, head_dim).
+            inplace: Overwrite the inputs. They may be slices of one QKV tensor, but may not overlap.
+            length: For a rule that depends on the length: a number, (batch,) or (batch, seq). The default is each
+                row's largest position + 1.
+            q_norm: A module to apply to q first. Two `nn.RMSNorm` without hooks are applied in the same pass.
+            k_norm: The same for k.
+
+        Returns:
+            The rotated q and k.
         """
         if k is None:
             raise TypeError("k is None; to rotate one tensor, call rotate(x)")
@@ -186,7 +247,10 @@ class RotaryEmbedding(PositionEncoding):
         inplace: bool = False,
         length: Length | None = None,
     ) -> Tensor:
-        """Rotate one tensor, for queries and keys of different lengths."""
+        """Rotate one tensor, as when queries and keys differ in length. The arguments are those of `forward`.
+
+        A rule that depends on the length needs `length`, since one tensor does not show it.
+        """
         self._require_length("rotate", length)
         angles = self._angles(x, positions, offset, seq_dim, length)
         return rotate(x, None, angles, self._geometry, seq_dim, inplace)[0]
@@ -200,7 +264,21 @@ class RotaryEmbedding(PositionEncoding):
         length: Length | None = None,
         inplace: bool = False,
     ) -> Tensor:
-        """Move keys that are already rotated by `delta` positions: a number, or one per row or token."""
+        """Move keys that are already rotated to other positions.
+
+        Args:
+            k: Rotated keys, laid out as in `forward`.
+            delta: How far to move: a number, one value for each row, (batch,), or one for each token. On a grid it
+                is (axes, batch or 1, seq or 1).
+            seq_dim: As in `forward`.
+            length: As in `forward`. A rule that depends on the length needs it.
+            inplace: Overwrite `k`.
+
+        Example:
+            >>> rope, k = RotaryEmbedding(8), torch.randn(1, 2, 5, 8)
+            >>> torch.allclose(rope.shift(rope.rotate(k, offset=9), -9), rope.rotate(k), atol=1e-5)
+            True
+        """
         self._require_length("shift", length)
         self.check_grid(delta, "delta")
         positions = _per_token(delta, *batch_and_seq(k, seq_dim, "k"), k.device)
@@ -210,9 +288,16 @@ class RotaryEmbedding(PositionEncoding):
     def cos_sin(
         self, positions: Tensor, *, length: Length | None = None, dtype: torch.dtype = torch.float32
     ) -> tuple[Tensor, Tensor]:
-        """cos and sin for `apply_rotary`, (..., rotary_dim // 2), times `attention_factor`.
+        """Compute cos and sin for `apply_rotary`, times `attention_factor`.
 
-        Frequencies that differ by head give (batch or 1, heads, seq, rotary_dim // 2).
+        Args:
+            positions: (seq,), (batch, seq) or (axes, batch, seq).
+            length: As in `forward`. A rule that depends on the length needs it.
+            dtype: The dtype of the result.
+
+        Returns:
+            Two tensors of shape (..., seq, rotary_dim // 2). Frequencies that differ by head give
+            (batch or 1, heads, seq, rotary_dim // 2).
         """
         self._require_length("cos_sin", length)
         check_position_values("positions", positions)

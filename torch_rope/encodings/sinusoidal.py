@@ -35,15 +35,22 @@ class _Waves(InvFreq):
 
 
 class SinusoidalEmbedding(AbsoluteEncoding):
-    """Adds sin(p / theta^(2i/dim)) to channel 2i and the cosine to channel 2i + 1.
+    """The fixed encoding of the first Transformer. Call it as `encoding(x, positions=None, offset=0)`.
 
-    `interleaved=False` puts all sines before all cosines. `endpoint=True` makes the slowest frequency
-    exactly 1 / theta, as fairseq does, with a zero in the last channel of an odd width. `index_offset` is
-    added to every position. With `num_axes`, each axis of a grid gets an equal share of the channels.
+    It adds sin(p / theta^(2i/dim)) to channel 2i of a (batch, seq, dim) input, and the cosine to channel 2i + 1.
 
-    >>> SinusoidalEmbedding(4)(torch.zeros(2, 4))
-    tensor([[0.0000, 1.0000, 0.0000, 1.0000],
-            [0.8415, 0.5403, 0.0100, 0.9999]])
+    Args:
+        dim: The model's width, which may be odd.
+        theta: The base of the frequencies.
+        interleaved: False puts all sines before all cosines.
+        endpoint: Makes the slowest frequency exactly 1 / theta, as fairseq does. An odd width then ends in a zero.
+        index_offset: Added to every position.
+        num_axes: For a grid, whose axes share the channels equally. Positions are then (axes, batch or 1, seq).
+
+    Example:
+        >>> SinusoidalEmbedding(4)(torch.zeros(2, 4))
+        tensor([[0.0000, 1.0000, 0.0000, 1.0000],
+                [0.8415, 0.5403, 0.0100, 0.9999]])
     """
 
     _settings = ("dim", "theta", "interleaved", "endpoint", "index_offset", "num_axes")

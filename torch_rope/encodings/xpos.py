@@ -17,10 +17,23 @@ _BLOCK = 256  # on every device, so that all accept the same positions
 
 
 class XPos(WrappedRotary):
-    """Pair i's term of the score shrinks by zeta_i ** (distance / scale_base). For causal attention.
+    """Rotary encoding whose scores decay with distance (Sun et al. 2023), for causal `Attention`.
 
-    zeta_i is (2i / head_dim + gamma) / (1 + gamma). The usual form scales q and k by powers of their own
-    positions, which overflows. Here the powers count from the middle of each block of queries.
+    Pair i's term of the score shrinks by zeta_i ** (distance / scale_base), where zeta_i is
+    (2i / head_dim + gamma) / (1 + gamma). The usual form scales q and k by powers of their own positions, which
+    overflows. Here the powers count from the middle of each block of queries.
+
+    Args:
+        head_dim: The number of channels in a head.
+        theta: The base of the rotary frequencies.
+        scale_base: The distance over which a pair's term shrinks by its zeta.
+        gamma: The smaller it is, the more the fast pairs decay.
+        interleaved: True pairs neighbouring channels. The default pairs the two halves.
+
+    Example:
+        >>> from torch_rope import Attention
+        >>> Attention(64, 4, encoding=XPos(16), causal=True)(torch.randn(1, 5, 64)).shape
+        torch.Size([1, 5, 64])
     """
 
     stateless = True

@@ -43,9 +43,17 @@ forced = _Forced()
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Force "torch", "numba" or "triton" in this thread. A call that it cannot serve raises.
+    """Force a backend in this thread, for the length of a `with` block. A call that it cannot serve raises.
 
     A backward pass runs on the backend of its forward pass.
+
+    Args:
+        name: "torch", "numba" or "triton".
+
+    Example:
+        >>> with use_backend("torch"):
+        ...     backend_for(torch.ones(1))
+        'torch'
     """
     if name not in _INSTALLED:
         raise ValueError(f"backend {name!r} is unknown; choose one of {', '.join(map(repr, _INSTALLED))}")
@@ -60,7 +68,15 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def backend_for(x: Tensor) -> str:
-    """The name of the backend that rotates an ordinary tensor like `x` in eager mode."""
+    """Name the backend that would rotate a tensor in eager mode.
+
+    Args:
+        x: An ordinary tensor with the device, dtype and head width in question.
+
+    Example:
+        >>> backend_for(torch.ones(1, device="meta"))
+        'torch'
+    """
     return choose(x, forced.backend)
 
 
