@@ -1,9 +1,9 @@
-import copy
 from pydoc_data.topics import topics
 
 import pytest
 import torch
 from tiny_models import (
+    IS_V4,
     assert_close,
     assert_differ,
     causal_lm,
@@ -28,7 +28,7 @@ YARN = {"rope_type": "yarn", "factor": 2.0, **ORIGINAL}
 
 
 def short_model(model_type="llama", **settings):
-    return causal_lm(model_type, max_position_embeddings=TRAINED, **copy.deepcopy(settings))
+    return causal_lm(model_type, max_position_embeddings=TRAINED, **settings)
 
 
 def extended(model_type="llama", method=None, **settings):
@@ -114,9 +114,175 @@ def test_half_precision_decoding():
     )
 
 
-def test_packed_rows_are_refused():
+FAMILIES = [
+    ("llama", "sdpa"),
+    ("llama", "eager"),
+    ("qwen3", "sdpa"),
+    ("gpt_neox", "sdpa"),
+    ("cohere", "eager"),
+]
+
+
+def additive(visible):
+    return torch.zeros(visible.shape).masked_fill(~visible, torch.finfo(torch.float32).min)
+
+
+def custom_masks(length):
+    """Each differs from a causal mask in one small place."""
+    causal, middle = torch.ones(1, 4, length, length, dtype=torch.bool).tril(), length // 2
+    block, hole, one_head = causal[:, :1].clone(), causal[:, :1].clone(), causal.clone()
+    block[..., middle - 2 : middle + 2, middle - 2 : middle + 2] = True
+    hole[..., middle + 1, 2] = one_head[:, 3, middle + 1, 2] = False
+    biased = additive(causal[:, :1])
+    biased[..., middle + 1, 2] = 3.0
+    no_diagonal = causal[:, :1].tril(-1)
+    no_diagonal[..., 0, 0] = True
+    return [*map(additive, (block, hole, one_head, no_diagonal)), biased]
+
+
+@pytest.mark.parametrize(("model_type", "implementation"), FAMILIES)
+def test_any_mask_is_honoured_within_the_trained_length_and_refused_past_it(model_type, implementation):
+    stock = short_model(model_type, attn_implementation=implementation)
+    model, tokens = extended(model_type, attn_implementation=implementation), LONG[:1].repeat(1, 5)
+    for mask in custom_masks(TRAINED):
+        expected = output(stock, tokens[:, :TRAINED], attention_mask=mask)
+        assert_close(output(model, tokens[:, :TRAINED], attention_mask=mask), expected)
+    for mask in custom_masks(200):
+        with pytest.raises(ValueError, match="another pattern"):
+            output(model, tokens, attention_mask=mask)
+    causal = additive(torch.ones(1, 4, 200, 200, dtype=torch.bool).tril())
+    assert_close(output(model, tokens, attention_mask=causal), output(model, tokens))
+
+
+def test_a_compiled_model_refuses_a_custom_mask():
+    model, tokens = extended(num_hidden_layers=1), LONG[:1]
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    causal = additive(torch.ones(1, 1, 40, 40, dtype=torch.bool).tril())
+    assert_close(output(compiled, tokens, attention_mask=causal), output(model, tokens))
+    with pytest.raises(RuntimeError, match="another pattern"):
+        output(compiled, tokens, attention_mask=custom_masks(40)[0])
+
+
+@pytest.mark.parametrize("place", ["config", "call", "layers"])
+@pytest.mark.parametrize(("model_type", "implementation"), FAMILIES)
+def test_causality_is_read_where_the_stock_model_reads_it(model_type, implementation, place):
+    settings = {"attn_implementation": implementation} | ({"is_causal": False} if place == "config" else {})
+    stock, model = short_model(model_type, **settings), extended(model_type, **settings)
+    call = {"is_causal": False} if place == "call" else {}
+    for module in (*stock.modules(), *model.modules()):
+        if place == "layers" and hasattr(module, "is_causal"):
+            module.is_causal = False
+    short = LONG[:, :TRAINED]
+    for inputs in ({"input_ids": short}, left_padded(short)):
+        assert_close(model(**inputs, **call).logits, stock(**inputs, **call).logits)
+    looks_ahead = (
+        output(stock, short, **call)[:, :8] - output(stock, short[:, :8], **call)
+    ).abs().max() > 1e-2
+    assert looks_ahead or IS_V4 or (place, implementation) == ("layers", "eager")
+    if looks_ahead:
+        with pytest.raises(ValueError, match="is_causal=False"):
+            output(model, LONG, **call)
+    else:
+        assert_close(output(model, LONG, **call), output(extended(model_type), LONG))
+
+
+def test_packed_rows_are_honoured_or_refused():
+    short, long = ({"position_ids": torch.arange(40)[None] % n, "use_cache": False} for n in (10, 20))
+    assert_close(output(extended(), LONG[:1], **short), output(short_model(), LONG[:1], **short))
     with pytest.raises(ValueError, match="packed documents"):
-        output(extended(), LONG, position_ids=torch.arange(40)[None] % 20, use_cache=False)
+        output(extended(), LONG[:1], **long)
+
+
+def test_attention_weights_are_given_or_refused():
+    stock, model = short_model(attn_implementation="eager"), extended(attn_implementation="eager")
+    expected = stock(LONG[:, :TRAINED], output_attentions=True).attentions
+    assert len(expected) == 2
+    assert_close(model(LONG[:, :TRAINED], output_attentions=True).attentions, expected)
+    with pytest.raises(ValueError, match="output_attentions=True"):
+        model(LONG, output_attentions=True)
+
+
+def test_a_refused_call_leaves_the_cache_as_it_was():
+    model = extended()
+    cache = model(LONG[:, :30]).past_key_values
+    with pytest.raises(ValueError, match="another pattern"):
+        output(model, LONG[:, 30:], past_key_values=cache, attention_mask=torch.zeros(2, 1, 10, 40))
+    assert_close(output(model, LONG[:, 30:], past_key_values=cache), output(model, LONG)[:, 30:])
+
+
+def test_prefix_tuning_is_refused_in_words_and_the_advice_works():
+    peft = pytest.importorskip("peft")
+
+    def tuned(model):
+        torch.manual_seed(0)
+        return peft.get_peft_model(
+            model, peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+        )
+
+    with pytest.raises(ValueError, match=r"prefix tuning.*method='yarn'"):
+        output(tuned(extended()), LONG)
+    rule = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": TRAINED}
+    expected = output(tuned(causal_lm(rope_parameters=rule, max_position_embeddings=LENGTH)), LONG)
+    assert_close(output(tuned(extended(method="yarn")), LONG), expected)
+
+
+@pytest.mark.parametrize("edit", ["in place", "new tables", "positions"])
+def test_rectified_attention_refuses_tables_that_a_hook_changed(edit):
+    model = extended()
+    rotary, expected = model.model.rotary_emb, output(model, LONG)
+    with rotary.register_forward_hook(lambda module, args, tables: tuple(each.clone() for each in tables)):
+        assert torch.equal(output(model, LONG), expected)
+    if edit == "positions":
+        rotary.register_forward_pre_hook(
+            lambda _, args, kwargs: ((args[0], torch.arange(40)[None] // 2), {}), with_kwargs=True
+        )
+    else:
+        rotary.register_forward_hook(lambda _, args, t: (t[0], t[1].neg_() if edit == "in place" else -t[1]))
+    with pytest.raises(ValueError, match="remove the hook"):
+        output(model, LONG)
+
+
+@pytest.mark.parametrize("load", [load_pretrained, transformers.AutoModelForCausalLM.from_pretrained])
+@pytest.mark.parametrize("method", ["yarn", "ntk", "linear", "dynamic"])
+def test_a_saved_scaling_belongs_to_the_model(method, load, tmp_path):
+    model = extended(method=method)
+    model.save_pretrained(tmp_path)
+    expected, loaded = output(model, LONG), load(tmp_path)
+    calls = [(4 * LENGTH, {"trained_length": LENGTH}), (48, {}), (TRAINED, {}), (4 * LENGTH, {})]
+    for length, options in calls:
+        if method == "dynamic" and length > TRAINED:
+            with pytest.raises(ValueError, match="give swap an encoding"):
+                extend_context(loaded, length, **options)
+        else:
+            extend_context(loaded, length, **options)
+        assert_close(output(loaded, LONG), expected)
+    if method != "ntk":  # whose frequencies are plain ones, and can be scaled again
+        with pytest.raises(ValueError, match="scales plain frequencies"):
+            extend_context(loaded, 4 * LENGTH, method="yarn")
+        assert_close(output(loaded, LONG), expected)
+
+
+def test_training_with_saved_rectified_attention_keeps_it(tmp_path):
+    model = extended()
+    model.save_pretrained(tmp_path)
+    loaded = load_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="would remove that"):
+        extend_context(loaded, 4 * LENGTH, method="yarn", trained_length=LENGTH)
+    extend_context(loaded, 4 * LENGTH, trained_length=LENGTH)
+    assert torch.equal(output(loaded, LONG), output(model, LONG))
+
+
+@pytest.mark.parametrize("method", ["rectified", "yarn", "dynamic"])
+def test_a_swap_says_that_the_extension_went(method):
+    model = extended(method=method)
+    expected = output(model, LONG)
+    swap(model, "rotary")
+    assert torch.equal(output(model, LONG), expected)
+    assert "from 16 to 64 tokens was removed" in str(swap(model, RotaryEmbedding(16, 500.0)))
+    reference = short_model(rope_parameters={"rope_type": "default", "rope_theta": 500.0})
+    assert_close(output(model, LONG), output(reference, LONG))
+    assert model.config.max_position_embeddings == TRAINED
 
 
 def test_layers_that_never_see_far_are_left():
@@ -148,8 +314,6 @@ def test_frequency_methods_are_native(method, parameters, max_length, tmp_path):
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert loaded.config.max_position_embeddings == max_length
     assert_close(output(loaded, LONG), expected)
-    extend_context(loaded, LENGTH)  # starts again from the original, even after stock loading
-    assert torch.equal(output(loaded, LONG), output(extended(), LONG))
 
 
 @pytest.mark.parametrize(
@@ -164,7 +328,7 @@ def test_what_is_not_native_loads_only_here(model_type, first, method, tmp_path)
     extend_context(model, LENGTH, method=method)
     assert_differ(output(model, LONG), before)
     model.save_pretrained(tmp_path)
-    with pytest.raises(TypeError):
+    with pytest.raises(ValueError, match="load_pretrained"):
         type(model).from_pretrained(tmp_path)
     loaded = load_pretrained(tmp_path)
     assert torch.equal(output(loaded, LONG), output(model, LONG))
@@ -172,8 +336,8 @@ def test_what_is_not_native_loads_only_here(model_type, first, method, tmp_path)
         loaded.config.torch_rope == model.config.torch_rope
         and loaded.config.max_position_embeddings == LENGTH
     )
-    extend_context(loaded, TRAINED)
-    assert_close(output(loaded, LONG), before)
+    extend_context(loaded, TRAINED)  # takes off rectified attention, but no scaling that was saved
+    assert_close(output(loaded, LONG), output(model, LONG) if method else before)
 
 
 def test_a_second_call_replaces_the_first():
@@ -216,6 +380,11 @@ def test_final_token_loss_is_the_models_own_loss_on_those_tokens():
     assert final_token_loss(model, LONG[0], 30, scored=10) == pytest.approx(
         model(window, labels=labels).loss.item()
     )
+    dropping = gpt2(resid_pdrop=0.5).train()
+    assert final_token_loss(dropping, LONG[0], 30, scored=10) == final_token_loss(
+        gpt2(), LONG[0], 30, scored=10
+    )
+    assert dropping.training
     with pytest.raises(ValueError, match="longer text"):
         final_token_loss(model, LONG[0], 41, scored=10)
 

@@ -5,7 +5,9 @@ from unittest import mock
 
 import pytest
 import torch
+from families import TOLERANCE, compare
 from tiny_models import (
+    IS_V4,
     TOKENS,
     assert_close,
     assert_differ,
@@ -18,11 +20,12 @@ from tiny_models import (
     output,
     randomize,
     real_model,
+    spelled,
     transformers,
 )
 
-from scripts.sweep_patch import TOLERANCE, compare, small_model
 from torch_rope.integrations import patch, rotary_functions, unpatch
+from torch_rope.integrations.rotary_tables import origin_of
 
 # One for each way in which transformers lays out its tables, pairs its channels or shares out its settings.
 SPREAD = """llama gpt_neox phi cohere glm gpt_oss deepseek_v2 deepseek_v3 deepseek_v4 llama4_text gptj
@@ -43,7 +46,12 @@ def count_kernel_calls():
 
 @pytest.mark.parametrize("model_type", SPREAD.split())
 def test_same_logits_from_our_kernel(model_type):
-    outcome = compare(small_model(model_type))
+    model = causal_lm(model_type, num_hidden_layers=4)
+    if IS_V4 and model_type in ("gptj", "recurrent_gemma", "phimoe"):  # their tables are made in other ways
+        with pytest.raises(ValueError, match="cannot be patched"):
+            patch(model)
+        return
+    outcome = compare(model)
     assert outcome.error < TOLERANCE and outcome.kernel_calls and outcome.restored
     assert not outcome.report.left and "measured" not in str(outcome.report)
 
@@ -98,13 +106,17 @@ def test_qwen2_vl_with_an_image():
     text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
     vision = {"depth": 2, "embed_dim": 32, "hidden_size": 64, "num_heads": 2, "patch_size": 2}
     ids = {"image_token_id": 5, "video_token_id": 6, "vision_start_token_id": 4, "vision_end_token_id": 7}
-    config = transformers.Qwen2VLConfig(text_config=text, vision_config=vision, **ids)
+    config = transformers.Qwen2VLConfig(text_config=spelled(text), vision_config=vision, **ids)
     model = randomize(transformers.Qwen2VLForConditionalGeneration(config))
     tokens = torch.tensor([[10, 4, *[5] * 6, 7, 11, 12]])
     image = {"pixel_values": torch.randn(24, 24), "image_grid_thw": torch.tensor([[1, 4, 6]])}
-    image["mm_token_type_ids"] = (tokens == 5).int()
+    image |= {} if IS_V4 else {"mm_token_type_ids": (tokens == 5).int()}
     expected = output(model, tokens, **image)
     assert_differ(output(model, tokens, **image, position_ids=torch.arange(11)[None]), expected)
+    if IS_V4:
+        with pytest.raises(ValueError, match="does not return cos and sin for each position"):
+            patch(model)
+        return
     assert not patch(model).left
     with count_kernel_calls() as kernel:
         assert_close(output(model, tokens, **image), expected)
@@ -116,7 +128,9 @@ def test_modernbert():
     ids = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0)
     config = transformers.ModernBertConfig(**sizes, **ids, vocab_size=128, local_attention=8)
     outcome = compare(randomize(transformers.ModernBertForMaskedLM(config)))
-    assert outcome.error < TOLERANCE and outcome.kernel_calls == 3
+    assert outcome.error < TOLERANCE and outcome.kernel_calls == (
+        0 if IS_V4 else 3
+    )  # there, only exact tables
 
 
 @pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}, {"num_beams": 2}])
@@ -187,6 +201,111 @@ def test_frequencies_that_no_config_explains_are_measured():
     assert outcome.error < TOLERANCE and outcome.kernel_calls == 2 and "measured" in str(outcome.report)
 
 
+def _halve_sin(tables):
+    tables[1].mul_(0.5)
+
+
+HOOKS = {
+    "in place": lambda base: base.rotary_emb.register_forward_hook(
+        lambda _, args, tables: _halve_sin(tables)
+    ),
+    "through data": lambda base: base.rotary_emb.register_forward_hook(
+        lambda _, args, tables: _halve_sin([each.data[..., 1::2] for each in tables])
+    ),
+    "exchanged": lambda base: base.rotary_emb.register_forward_hook(lambda _, args, tables: tables[::-1]),
+    "in a later layer": lambda base: base.layers[1].register_forward_pre_hook(
+        lambda _, args, kwargs: _halve_sin(kwargs["position_embeddings"]), with_kwargs=True
+    ),
+}
+
+
+@pytest.mark.parametrize("hook", HOOKS)
+@pytest.mark.parametrize("model_type", ["llama", "gpt_neox", "cohere"])
+def test_tables_that_a_hook_edits_give_the_stock_result(model_type, hook):
+    stock, model = causal_lm(model_type), causal_lm(model_type)
+    patch(model)
+    unhooked = output(model)
+    for each in (stock, model):
+        HOOKS[hook](each.base_model)
+    assert (output(stock) - unhooked).abs().max() > 1e-3
+    assert_close(output(model), output(stock))
+    with torch.inference_mode():
+        assert_close(output(model), output(stock))
+
+
+def test_edits_are_noticed_where_values_cannot_be_compared():
+    """As on a GPU, which keeps no copies."""
+    model = causal_lm()
+    patch(model)
+    with torch.inference_mode():
+        tables = model.model.rotary_emb(torch.zeros(1), torch.arange(4)[None])
+        with mock.patch.object(torch, "equal", return_value=True):
+            assert origin_of(tables) is not None
+            _halve_sin(tables)
+            assert origin_of(tables) is None
+
+
+def test_a_compiled_model_follows_a_hook_and_refuses_edited_frequencies():
+    stock, model = causal_lm(num_hidden_layers=1), causal_lm(num_hidden_layers=1)
+    patch(model)
+    for each in (stock, model):
+        HOOKS["in place"](each.model)
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert_close(output(compiled), output(stock))
+    model.model.rotary_emb.inv_freq.div_(4)
+    with pytest.raises(RuntimeError, match="changed after patch"):
+        output(compiled)
+
+
+EDITS = {
+    "divided": lambda rotary: rotary.inv_freq.div_(4),
+    "a little": lambda rotary: rotary.inv_freq.data.mul_(1.003),
+    "slow pairs stopped": lambda rotary: rotary.inv_freq[4:].zero_(),
+    "zeroed": lambda rotary: rotary.inv_freq.zero_(),
+    "replaced": lambda rotary: setattr(rotary, "inv_freq", rotary.inv_freq.flip(0)),
+    "attention factor": lambda rotary: setattr(rotary, "attention_scaling", 1.5),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("settings", [{}, {"rope_parameters": RULES[1]}], ids=["plain", "dynamic"])
+def test_edited_frequencies_are_refused_before_and_after_patch(settings, edit):
+    stock, model = causal_lm(**settings), causal_lm(**settings)
+    patch(model)
+    for each in (stock, model):
+        EDITS[edit](each.model.rotary_emb)
+    with pytest.raises(ValueError, match="is not the one that its config gives"):
+        patch(stock)
+    with pytest.raises(ValueError, match=r"changed after patch.*unpatch"):
+        output(model.to("cpu"))
+    unpatch(model)
+    assert torch.equal(output(model), output(stock))
+
+
+@pytest.mark.parametrize("rule", [RULES[1], RULES[4]], ids=["dynamic", "longrope"])
+def test_a_long_call_before_patch_is_no_edit(rule):
+    model = causal_lm(rope_parameters=rule, max_position_embeddings=64)
+    expected = output(model, TOKENS[:, :8])
+    output(model, TOKENS.repeat(1, 4))
+    patch(model)
+    assert_close(output(model, TOKENS[:, :8]), expected)
+
+
+def test_unset_buffers_are_repaired():
+    model = causal_lm()
+    expected, rotary = output(model), model.model.rotary_emb
+    rotary.inv_freq, rotary.original_inv_freq = torch.full((2, 8), torch.nan)
+    assert "unset" in str(patch(model))
+    assert_close(output(model), expected)
+
+
+def _video_model():
+    sizes = {"hidden_size": 24, "num_attention_heads": 2, "num_hidden_layers": 1}
+    sizes |= {f"pred_{key}": value for key, value in sizes.items()}
+    return transformers.VJEPA2Model(transformers.VJEPA2Config(**sizes, crop_size=16, frames_per_clip=2))
+
+
 def _edited_frequencies():
     model = causal_lm()
     model.model.rotary_emb.inv_freq /= 4
@@ -206,6 +325,7 @@ def _learned_frequencies():
         (lambda: torch.nn.MultiheadAttention(8, 2), "use swap"),
         (_edited_frequencies, "inv_freq is not the one that its config gives"),
         (_learned_frequencies, "learned"),
+        (_video_model, r"not a module that takes \(x, position_ids\)"),
     ],
 )
 def test_a_refused_model_is_left_as_it_was(build, reason):
@@ -219,8 +339,8 @@ def test_a_refused_model_is_left_as_it_was(build, reason):
 def test_an_old_transformers_is_named():
     model = causal_lm()
     with (
-        mock.patch.object(sys.modules["transformers"], "__version__", "4.57.1"),
-        pytest.raises(ImportError, match=r"4\.57\.1 is too old"),
+        mock.patch.object(sys.modules["transformers"], "__version__", "4.56.2"),
+        pytest.raises(ImportError, match=r"4\.56\.2 is too old"),
     ):
         patch(model)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from tiny_models import (
+    IS_V4,
     PIXELS,
     TOKENS,
     assert_close,
@@ -84,7 +85,7 @@ def test_vit_turns_by_row_and_column_at_any_image_size():
     model = vit("ViTModel")
     cells = torch.tensor([[0, 0], *([row, column] for row in range(2) for column in range(8))])
     angles = (cells[:, :, None] * 100 ** -(torch.arange(4) / 4)).flatten(1)
-    reference = with_rotating_hooks(copy.deepcopy(model), ("q_proj", "k_proj"), angles)
+    reference = with_rotating_hooks(copy.deepcopy(model), ("q_proj", "k_proj", "query", "key"), angles)
     swap(model, "rotary")
     wide = PIXELS.view(2, 3, 8, 32)  # as many patches as the square that it was built for
     assert_close(output(model, wide), output(reference, wide, interpolate_pos_encoding=True))
@@ -144,8 +145,9 @@ def test_each_kind_saves_and_repeats_are_harmless(build, tmp_path):
         if kind == "learned":
             assert torch.equal(output(type(twin).from_pretrained(tmp_path), inputs), output(model, inputs))
         else:
-            with pytest.raises(RuntimeError, match="mismatch"):
-                type(twin).from_pretrained(tmp_path)
+            for loader in (type(twin), transformers.AutoModel):
+                with pytest.raises(ValueError, match="load_pretrained"):
+                    loader.from_pretrained(tmp_path, ignore_mismatched_sizes=True)
     assert fingerprint(twin) == untouched
 
 
@@ -160,6 +162,37 @@ def test_learned_frequencies_train_and_load(build, tmp_path):
     assert torch.equal(output(load_pretrained(tmp_path)), output(model))
     halved = load_pretrained(tmp_path, dtype=torch.bfloat16)
     assert any(each.dtype is torch.float32 and torch.equal(each, frequencies) for each in halved.parameters())
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("build", [gpt2, encoder, causal_lm])
+def test_learned_frequencies_can_be_offloaded(build, interleaved):
+    accelerate = pytest.importorskip("accelerate")
+    fixed, model = build(), build()
+    swap(fixed, RotaryEmbedding(16, interleaved=interleaved))
+    swap(model, rope := RotaryEmbedding(16, interleaved=interleaved, learnable=True))
+    accelerate.cpu_offload(rope, "cpu")
+    assert_close(output(model), output(fixed))
+
+
+def test_a_hook_on_the_table_counts_when_it_is_resized():
+    model = gpt2()
+    model.transformer.wpe.register_forward_hook(lambda module, args, rows: 2 * rows)
+    expected = output(model)
+    swap(model, "learned", length=64)
+    assert_close(output(model), expected)
+
+
+@pytest.mark.parametrize("kind", ["rotary", "sinusoidal", "learned"])
+@pytest.mark.parametrize("build", [gpt2, lambda **more: encoder("BertLMHeadModel", is_decoder=True, **more)])
+def test_eager_attention_and_cross_attention_pass_the_old_limit(build, kind):
+    outputs = []
+    for implementation in ("sdpa", "eager"):
+        model = build(add_cross_attention=True, attn_implementation=implementation)
+        torch.manual_seed(0)
+        swap(model, kind, length=60 if kind == "learned" else None)
+        outputs.append(output(model, TOKENS.repeat(1, 3), encoder_hidden_states=PIXELS.view(2, 24, 32)))
+    assert_close(*outputs)
 
 
 NATIVE = [
@@ -189,6 +222,8 @@ NOT_NATIVE = [
 
 @pytest.mark.parametrize(("model_type", "rope"), NATIVE)
 def test_native_rotary_settings_load_in_stock_transformers(model_type, rope, tmp_path):
+    if IS_V4 and isinstance(rope.scaling, scaling.Proportional):
+        pytest.skip("transformers 4 has no such rule")
     model = causal_lm(model_type)
     before = output(model)
     assert swap(model, rope).needs_fine_tuning and not swap(model, rope).needs_fine_tuning
@@ -208,7 +243,7 @@ def test_other_rotary_settings_load_only_here(model_type, rope, tmp_path):
     swap(model, rope)
     assert_differ(output(model), before)
     model.save_pretrained(tmp_path)
-    with pytest.raises(TypeError):
+    with pytest.raises(ValueError, match="load_pretrained"):
         type(model).from_pretrained(tmp_path)
     loaded = load_pretrained(tmp_path)
     assert not patch(loaded).changed and torch.equal(output(loaded), output(model))

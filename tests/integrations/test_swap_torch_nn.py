@@ -3,10 +3,12 @@
 import copy
 import itertools
 import pickle
+from collections import OrderedDict
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 from torch_rope import RotaryEmbedding
@@ -142,6 +144,76 @@ def test_cross_attention_is_refused_when_called():
     swap(attention, "rotary")
     with pytest.raises(ValueError, match="self-attention"):
         attention(torch.randn(SEQ, DIM), memory, memory)
+
+
+def holder(**parts):
+    module = nn.Module()
+    for name, part in parts.items():
+        setattr(module, name, part)
+    return module
+
+
+def test_cross_attention_of_equal_length_is_refused_in_a_module_that_holds_it():
+    model = holder(first=nn.MultiheadAttention(DIM, HEADS), second=nn.MultiheadAttention(DIM, HEADS))
+    alone, (x, memory) = copy.deepcopy(model.first), torch.randn(2, SEQ, DIM)
+    swap(model, "rotary")
+    swap(alone, "rotary")
+    assert_close(model.first(x, x.clone(), x), alone(x, x, x))
+    with pytest.raises(ValueError, match="may be cross-attention"):
+        model.second(x, memory, memory)
+
+
+def test_the_output_projection_is_called():
+    attention, x = nn.MultiheadAttention(DIM, HEADS), torch.randn(SEQ, DIM)
+    swap(attention, "rotary")
+    reference = copy.deepcopy(attention)
+    prune.random_unstructured(attention.out_proj, "weight", 0.5)
+    attention.out_proj.weight_orig.data *= 2
+    reference.out_proj.weight.data *= 2 * attention.out_proj.weight_mask
+    assert_close(attention(x, x, x), reference(x, x, x))
+
+
+class PositionalEncoding(nn.Module):
+    def forward(self, x):
+        return x + sinusoids()
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ({"conv_proj": nn.Conv2d(3, DIM, 4, stride=4)}, "cuts images into patches"),
+        ({"pos_embedding": nn.Parameter(torch.zeros(1, SEQ, DIM))}, "pos_embedding seems"),
+        ({"wpe": nn.Embedding(SEQ, DIM)}, "wpe.weight seems"),
+        ({"inputs": nn.Sequential(PositionalEncoding())}, "inputs.0 seems"),
+    ],
+)
+def test_a_model_with_positions_of_its_own_is_refused(parts, message):
+    model = holder(tokens=nn.Embedding(9, DIM), pos_head=nn.Linear(DIM, 3), encoder=stack(), **parts)
+    with pytest.raises(ValueError, match=message):
+        swap(model, "rotary")
+    delattr(model, *parts)
+    assert len(swap(model, "rotary").changed) == 2
+
+
+class FrozenDict(OrderedDict):
+    """As diffusers keeps its configs."""
+
+    def update(self, *args, **kwargs):
+        raise TypeError("frozen")
+
+
+class Saveable(nn.Module):
+    def save_pretrained(self, folder):
+        torch.save(self.state_dict(), folder / "weights.pt")
+
+
+@pytest.mark.parametrize("layer", [nn.Linear(4, 4), nn.MultiheadAttention(DIM, HEADS)])
+def test_a_model_of_another_library_is_refused_and_keeps_its_config(layer):
+    model = Saveable()
+    model.layer, model._internal_dict = layer, FrozenDict(width=4)
+    with pytest.raises(ValueError, match=r"neither|would not record"):
+        swap(model, "rotary")
+    assert model._internal_dict == {"width": 4}
 
 
 @pytest.mark.parametrize("part", [{}, {"rotary_dim": 4}, {"rotary_dim": 4, "rotary_start": 4}])

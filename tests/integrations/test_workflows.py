@@ -81,7 +81,7 @@ def test_export(name):
 @pytest.mark.parametrize("name", TEXT)
 def test_checkpointing_with_two_forward_passes_before_backward(name, reentrant):
     def two_passes(model):
-        options = {"labels": TOKENS, "attention_mask": TOKENS > 0, "use_cache": False}
+        options = {"labels": TOKENS, "attention_mask": TOKENS > 0}
         sum(
             model(TOKENS, position_ids=torch.arange(20)[None] * step, **options).loss for step in (1, 3)
         ).backward()

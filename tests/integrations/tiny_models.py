@@ -5,10 +5,9 @@ import functools
 
 import pytest
 import torch
+from families import VOCABULARY, randomize, small_model, transformers
 
-transformers = pytest.importorskip("transformers")
-
-from scripts.sweep_patch import VOCABULARY, randomize, small_model  # noqa: E402
+IS_V4 = transformers.__version__.startswith("4.")
 
 TOKENS = torch.randint(3, VOCABULARY, (2, 20), generator=torch.Generator().manual_seed(1))
 PIXELS = torch.randn(2, 3, 16, 16, generator=torch.Generator().manual_seed(2))
@@ -16,13 +15,28 @@ _ENCODER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2,
 
 
 def causal_lm(model_type="llama", **settings):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
     torch.manual_seed(0)
-    return small_model(model_type, **{"num_hidden_layers": 2} | settings)
+    return small_model(model_type, **{"num_hidden_layers": 2} | spelled(settings))
+
+
+def spelled(settings):
+    """With `rope_parameters` as the installed transformers takes them."""
+    if not IS_V4 or "rope_parameters" not in settings:
+        return copy.deepcopy(settings)
+    settings = copy.deepcopy(settings)
+    rule = settings.pop("rope_parameters")
+    settings["rope_theta"] = rule.pop("rope_theta", 10_000.0)
+    if rule["rope_type"] == "longrope":
+        settings["original_max_position_embeddings"] = rule.pop("original_max_position_embeddings")
+    return settings | {"rope_scaling": rule}
 
 
 def gpt2(**settings):
     sizes = {"n_embd": 32, "n_head": 2, "n_layer": 2, "n_positions": 32, "vocab_size": VOCABULARY}
     no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    torch.manual_seed(0)
     config = transformers.GPT2Config(**sizes | no_dropout | settings, bos_token_id=1, eos_token_id=1)
     return randomize(transformers.GPT2LMHeadModel(config))
 
@@ -55,7 +69,7 @@ def assert_differ(a, b):
 
 def gradients(model, tokens=TOKENS, **kwargs):
     model.zero_grad()
-    model(tokens, labels=tokens, use_cache=False, **kwargs).loss.backward()
+    model(tokens, labels=tokens, **kwargs).loss.backward()
     return {name: each.grad.clone() for name, each in model.named_parameters() if each.grad is not None}
 
 

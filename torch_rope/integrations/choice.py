@@ -10,6 +10,7 @@ from torch_rope.encodings import (
     RotaryEmbedding,
     SinusoidalEmbedding,
 )
+from torch_rope.integrations import stored
 
 _KINDS: dict[str, Any] = {
     "rotary": RotaryEmbedding,
@@ -49,6 +50,13 @@ class Choice:
         if resize not in ("extend", "interpolate"):
             raise ValueError(f"resize={resize!r} must be 'extend' or 'interpolate'")
         return cls(kind, None if named else encoding, length, resize)
+
+    def to_plain(self) -> dict[str, Any]:
+        """Arguments of `swap` that give a model this shape, as JSON holds them. Weights are left out."""
+        if self.kind != "learned":
+            return {"encoding": self.kind if self.encoding is None else stored.to_plain(self.encoding)}
+        given = getattr(self.encoding, "grid", None) or getattr(self.encoding, "max_positions", None)
+        return {"encoding": self.kind, "length": given or self.length}
 
     def check_fits(self, dim: int, head_dim: int, num_axes: int = 1) -> None:
         if self.encoding is None:

@@ -7,14 +7,13 @@ from torch import nn
 from torch_rope import scaling
 from torch_rope._core.checks import check_int
 from torch_rope.encodings import RotaryEmbedding
-from torch_rope.integrations import stored
-from torch_rope.integrations.editing import all_or_nothing
-from torch_rope.integrations.hf import own_config, whole_model
+from torch_rope.integrations import history, stored
+from torch_rope.integrations.changing import changing
+from torch_rope.integrations.hf_compat import rope_parameters, set_rope_parameters
 from torch_rope.integrations.patching import LENGTH_NOTE, probing_mode
 from torch_rope.integrations.rectify import rectify
 from torch_rope.integrations.report import Report
-from torch_rope.integrations.swap_rotary import RotaryModel
-from torch_rope.integrations.swapping import finish
+from torch_rope.integrations.rotary_model import RotaryModel
 
 METHODS = ("rectified", "yarn", "dynamic", "ntk", "linear")
 
@@ -26,7 +25,8 @@ def extend_context(
 
     The default method, "rectified", measured best and changes nothing within the trained length. "yarn",
     "dynamic", "ntk" and "linear" scale the frequencies, and stock transformers loads their result.
-    `trained_length` corrects a config that claims more. A second call replaces the first.
+    `trained_length` corrects a config that claims more. A second call replaces the first, but a scaling
+    that the model was loaded with is part of the model, and stays.
     """
     check_int("length", length)
     if trained_length is not None:
@@ -34,22 +34,27 @@ def extend_context(
     method = METHODS[0] if method is None else method
     if method not in METHODS:
         raise ValueError(f"method={method!r} must be one of {', '.join(map(repr, METHODS))}")
-    pretrained = whole_model(model)
+    settings = {
+        "method": method,
+        "length": int(length),
+        "trained_length": trained_length and int(trained_length),
+    }
     report = Report(f"{type(model).__name__} takes {length:,} tokens.")
-    with all_or_nothing(model):
-        own_config(model)
-        extend(
-            pretrained, {"method": method, "length": int(length), "trained_length": trained_length}, report
-        )
-        if report.changed:
-            finish(pretrained, report)
+    with changing(model, {"call": "extend_context", **settings}, report) as pretrained:
+        earlier = stored.read(pretrained.config).get("context")
+        if earlier is None or history.last_call(pretrained) == "extend_context":
+            extend(pretrained, settings, report)
+        elif earlier["method"] == "rectified":
+            extend(pretrained, _after_saved_rectification(settings, earlier), report)
+        else:  # the model may have been trained with the scaling that it was saved with
+            extend(pretrained, settings, report, keep_context=True)
     return report
 
 
-def extend(model: Any, settings: dict[str, Any], report: Report) -> None:
+def extend(model: Any, settings: dict[str, Any], report: Report, keep_context: bool = False) -> None:
     """`settings` become the record. Those that are missing, as they are not in a saved one, are chosen."""
     with probing_mode():
-        rotary = RotaryModel(model)
+        rotary = RotaryModel(model, keep_context)
         rope = _without_extension(rotary)
         claimed = getattr(rotary.config, "max_position_embeddings", None)
         if claimed is None:
@@ -66,6 +71,10 @@ def extend(model: Any, settings: dict[str, Any], report: Report) -> None:
     if length > trained and method == "rectified":
         # On pythia-70m, half the trained length beat a quarter, three quarters and merely slowed distances.
         rectify(rotary, rope, settings.setdefault("window", trained // 2), trained, length, report)
+    if rotary.removed_context:
+        report.notes.append(rotary.removal_note() + (", and this one replaces it" if report.changed else ""))
+    if keep_context:
+        report.notes.append("the scaling that it was saved with stays")
     if not report.changed:
         report.notes.append(f"it needs no extension: no distance exceeds the trained {trained:,} tokens")
     else:
@@ -75,9 +84,21 @@ def extend(model: Any, settings: dict[str, Any], report: Report) -> None:
     rotary.save_record()
 
 
+def _after_saved_rectification(settings: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+    """What a model learned past its first trained length, it learned with rectified attention."""
+    first = saved["trained_length"]
+    trained = settings["trained_length"] or first
+    if trained > first and settings["method"] != "rectified":
+        raise ValueError(
+            f"trained_length={trained} lies past token {first:,}, from which this model was saved with "
+            f"rectified attention, and method={settings['method']!r} would remove that; use method='rectified'"
+        )
+    return settings | {"trained_length": min(trained, first)}
+
+
 def _without_extension(rotary: RotaryModel) -> RotaryEmbedding:
     """Take an earlier call's rule off the model."""
-    rope, earlier = rotary.encoding(), rotary.earlier_context
+    rope, earlier = rotary.encoding(), rotary.removed_context
     if earlier and earlier["method"] != "rectified":
         rope = _changed(rope, theta=earlier["theta"], scaling=None)
     elif "encoding" not in rotary.record:
@@ -98,9 +119,10 @@ def _scale(
     rotary: RotaryModel, rope: RotaryEmbedding, method: str, length: int, trained: int, report: Report
 ) -> None:
     if rope.scaling is not None or rotary.tables.measured or rope.learned_frequencies is not None:
+        instead = "" if rope.reads_length or rope.num_axes > 1 else "use method='rectified', or "
         raise ValueError(
             f"method={method!r} scales plain frequencies, and this model has {rope}; "
-            "use method='rectified', or choose the whole rule with swap"
+            f"{instead}choose the whole rule with swap"
         )
     factor = length / trained
     rule = {
@@ -118,8 +140,10 @@ def _scale(
 
 
 def _set_max_length(config: Any, rope: RotaryEmbedding, length: int) -> None:
-    if isinstance(rope.scaling, scaling.YaRN) and config.rope_parameters.get("factor", 1) is None:
-        config.rope_parameters["factor"] = rope.scaling.factor  # transformers would derive it from the length
+    parameters = rope_parameters(config)
+    if isinstance(rope.scaling, scaling.YaRN) and parameters["rope_type"] == "yarn":
+        # Left unsaid, the factor or the original length would be derived from the new length.
+        set_rope_parameters(config, parameters | {"factor": parameters.get("factor") or rope.scaling.factor})
     config.max_position_embeddings = length
 
 

@@ -12,9 +12,13 @@ from contextlib import contextmanager
 from types import CellType, FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 
 Bindings = tuple[tuple[str, Any], ...]
+Mixins = type | tuple[type, ...] | None
+# Where torch keeps a module's children, tensors and hooks. Other dicts are the model's own business.
+_REGISTRIES = [name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set)]
 
 
 class Unrecognised(ValueError):
@@ -48,6 +52,13 @@ def override(module: nn.Module, mixin: type | None = None, bindings: Mapping[str
     _set_class(module, _subclass(stock_class(module), mixin, tuple((bindings or {}).items())))
 
 
+def add_mixin(instance: Any, mixin: type) -> None:
+    """Put `mixin` ahead of the class of a module or a config, and keep any earlier override."""
+    if not isinstance(instance, mixin):
+        mixins, bindings = getattr(type(instance), "_override", ((), ()))
+        _set_class(instance, _subclass(stock_class(instance), (mixin, *mixins), bindings))
+
+
 def restore(module: nn.Module) -> None:
     _set_class(module, stock_class(module))
 
@@ -62,10 +73,10 @@ def all_or_nothing(model: nn.Module) -> Iterator[None]:
     """If the block raises, every module gets its class, attributes, children and tensors back."""
     saved = [(module, type(module), dict(vars(module))) for module in model.modules()]
     registries = [
-        (value, copy.copy(value))
+        (attributes[name], copy.copy(attributes[name]))
         for _, _, attributes in saved
-        for name, value in attributes.items()
-        if name.startswith("_") and isinstance(value, dict | set)
+        for name in _REGISTRIES
+        if isinstance(attributes.get(name), dict | set)
     ]
     try:
         yield
@@ -76,6 +87,20 @@ def all_or_nothing(model: nn.Module) -> Iterator[None]:
         for registry, content in registries:
             _refill(registry, content)
         raise
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """No dropout and no gradients. Each module then gets its own mode back."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        for module, _ in modes:
+            module.training = False
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
 
 
 def _refill(container: Any, content: Any) -> None:
@@ -93,9 +118,12 @@ def _set_class(module: nn.Module, module_class: type) -> None:
 
 
 @functools.cache
-def _subclass(stock: type, mixin: type | None, bindings: Bindings) -> type:
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _blank_instance, (stock, mixin, bindings), self.__getstate__()
+def _subclass(stock: type, mixin: Mixins, bindings: Bindings) -> type:
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        state = self.__getstate__() if isinstance(self, nn.Module) else vars(self)
+        return _blank_instance, (stock, mixin, bindings), state
+
+    mixins = (mixin,) if isinstance(mixin, type) else mixin or ()
 
     methods: dict[str, Any] = {
         name: _rebind(method, dict(bindings))
@@ -103,12 +131,17 @@ def _subclass(stock: type, mixin: type | None, bindings: Bindings) -> type:
         if _names(inspect.unwrap(method)) & dict(bindings).keys()
     }
     # transformers and accelerate find modules by the name of their class.
-    identity = {"__module__": stock.__module__, "_stock_class": stock, "__reduce_ex__": reduce}
+    identity: dict[str, Any] = {
+        "__module__": stock.__module__,
+        "_stock_class": stock,
+        "__reduce_ex__": reduce,
+    }
+    identity["_override"] = mixins, bindings
     rebound = type(stock.__name__, (stock,), methods | identity) if methods else stock
-    return type(stock.__name__, (mixin, rebound), identity) if mixin else rebound
+    return type(stock.__name__, (*mixins, rebound), identity) if mixins else rebound
 
 
-def _blank_instance(stock: type, mixin: type | None, bindings: Bindings) -> object:
+def _blank_instance(stock: type, mixin: Mixins, bindings: Bindings) -> object:
     return object.__new__(_subclass(stock, mixin, bindings))
 
 

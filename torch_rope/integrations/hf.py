@@ -2,27 +2,13 @@
 
 import copy
 import gc
-import re
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
-from torch_rope._core.checks import import_extra
-
-OLDEST_VERSION = (5, 27)
-
-
-def import_transformers() -> ModuleType:
-    transformers = import_extra("transformers", "hf")
-    if tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2])) < OLDEST_VERSION:
-        oldest = ".".join(map(str, OLDEST_VERSION))
-        raise ImportError(
-            f"transformers {transformers.__version__} is too old: changing its models needs "
-            f"{oldest} or later; upgrade it"
-        )
-    return transformers
+from torch_rope.integrations.editing import evaluating
+from torch_rope.integrations.hf_compat import base_config_class, import_transformers
 
 
 def pretrained_models(model: nn.Module) -> list[Any]:
@@ -43,22 +29,29 @@ def whole_model(model: nn.Module) -> Any:
         raise ValueError(
             f"model is a {type(model).__name__} that holds {len(found)} transformers models; pass exactly one"
         )
-    # A module does not know its parent, which would go on saving the old config.
-    pretrained_class = import_transformers().PreTrainedModel
-    for other in gc.get_objects():
-        is_another_model = issubclass(type(other), pretrained_class) and other is not found[0]
-        if is_another_model and "_modules" in vars(other) and found[0] in other.modules():
+    for parent in parents_of(found[0]):
+        if isinstance(parent, import_transformers().PreTrainedModel):
             raise ValueError(
-                f"model is a part of a {type(other).__name__}, whose saved config must record the change; "
+                f"model is a part of a {type(parent).__name__}, whose saved config must record the change; "
                 "pass the whole model"
             )
     return found[0]
 
 
+def parents_of(model: nn.Module) -> list[nn.Module]:
+    """The modules that hold `model`, at any depth, and can be saved. A module does not know its parents."""
+    return [
+        other
+        for other in gc.get_objects()
+        if issubclass(type(other), nn.Module) and hasattr(type(other), "save_pretrained")
+        if other is not model and "_modules" in vars(other) and model in other.modules()
+    ]
+
+
 def own_config(model: nn.Module) -> None:
     """Give the model copies of its configs, which other models may share, before they are edited."""
     copies: dict[int, Any] = {}
-    config_class = import_transformers().PreTrainedConfig
+    config_class = base_config_class()
     for module in model.modules():
         if isinstance(vars(module).get("config"), config_class):
             module.config = copy.deepcopy(module.config, copies)
@@ -69,14 +62,8 @@ def trial_run(model: Any, tokens: int = 4) -> Any:
     if model.device.type == "meta" and not hasattr(model, "hf_device_map"):
         return None
     device = "cpu" if model.device.type == "meta" else model.device
-    modes = [(module, module.training) for module in model.modules()]
     try:
-        for module, _ in modes:
-            module.training = False  # dropout would draw from the user's random stream
-        with torch.no_grad():
+        with evaluating(model):  # dropout would draw from the user's random stream
             return model.base_model(input_ids=torch.arange(3, 3 + tokens, device=device)[None])
     except Exception as error:
         raise ValueError(f"{type(model).__name__} does not run with this change: {error}") from error
-    finally:
-        for module, training in modes:
-            module.training = training

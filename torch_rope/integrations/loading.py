@@ -1,36 +1,65 @@
 """`load_pretrained`: read back what `save_pretrained` wrote after `patch`, `swap` or `extend_context`."""
 
+import copy
+import json
 import os
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from torch_rope.integrations import stored
+from torch_rope._core.checks import import_extra
+from torch_rope.integrations import adapters, history, stored
 from torch_rope.integrations.choice import Choice
-from torch_rope.integrations.context import extend
-from torch_rope.integrations.hf import import_transformers
+from torch_rope.integrations.context import extend, extend_context
+from torch_rope.integrations.editing import add_mixin
+from torch_rope.integrations.hf_compat import import_transformers, translate_keys
 from torch_rope.integrations.patching import patch
 from torch_rope.integrations.report import Report
-from torch_rope.integrations.swapping import swap_pretrained
+from torch_rope.integrations.swapping import swap, swap_pretrained
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
+_PEFT_OPTIONS = ("adapter_name", "is_trainable")
+_TASK_CLASSES = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
 
 
 def load_pretrained(folder: str | os.PathLike[str], *, model_class: Any = None, **options: Any) -> Any:
     """Load a transformers model with the encoding that it was saved with. A rotary model comes patched.
 
-    `folder` may also be a Hub id. `model_class` picks another head than the saved one, and may be an Auto
-    class. `options`, such as `dtype`, go to `from_pretrained`. No code from the folder is ever run.
+    `folder` may also be a Hub id. A PEFT adapter's gives a PEFT model: the base, the change and the adapter.
+    `model_class` picks another head than the saved one, and may be an Auto class. `options`, such as `dtype`,
+    go to `from_pretrained`. No code from the folder is ever run.
     """
     transformers = import_transformers()
     if options.pop("trust_remote_code", False):
         raise ValueError("trust_remote_code=True is not supported; load the model yourself, then call patch")
-    hub_options = {key: options[key] for key in _HUB_OPTIONS if key in options}
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, **hub_options)
-    architecture = _architecture(config, model_class)
+    local = os.path.join(folder, options.get("subfolder") or "")
+    place = (
+        {"model_id": local}
+        if os.path.isdir(local)
+        else {"model_id": os.fspath(folder), **_picked(options, _HUB_OPTIONS)}
+    )
+    adapter_file = transformers.utils.find_adapter_config_file(**place)
+    # A model that lies beside an adapter is its base, and from_pretrained loads both.
+    if adapter_file is None or os.path.exists(os.path.join(local, "config.json")):
+        return _load_model(folder, model_class, options)
+    return _load_adapter(os.fspath(folder), Path(adapter_file), model_class, options)
+
+
+def _load_model(folder: Any, model_class: Any, options: dict[str, Any]) -> Any:
+    hub_options = _picked(options, _HUB_OPTIONS)
+    config = import_transformers().AutoConfig.from_pretrained(folder, trust_remote_code=False, **hub_options)
     record = stored.read(config)
-    if stored.needs_our_loader(record):
-        architecture = _changed_on_construction(architecture)
-    loaded = architecture.from_pretrained(folder, **options)
+    if getattr(options.get("config"), stored.WEIGHTS_KEY, None) == stored.NOTICE:
+        options = options | {"config": copy.deepcopy(options["config"])}
+        delattr(options["config"], stored.WEIGHTS_KEY)
+    loaded = _stand_in(_architecture(config, model_class), record).from_pretrained(folder, **options)
     model = loaded[0] if options.get("output_loading_info") else loaded
     if stored.is_rectified(record):  # it is checked by a trial run, which needs the weights
         extend(model, record["context"], Report(""))
@@ -38,6 +67,60 @@ def load_pretrained(folder: str | os.PathLike[str], *, model_class: Any = None, 
     with suppress(ValueError):  # a model that cannot be patched is right as it is
         patch(model)
     return loaded
+
+
+def _load_adapter(folder: str, file: Path, model_class: Any, options: dict[str, Any]) -> Any:
+    peft, transformers = import_extra("peft", "dev"), import_transformers()
+    entries = json.loads(file.read_bytes())
+    record = adapters.read_record(entries)
+    peft_options = _picked(options, (*_HUB_OPTIONS, *_PEFT_OPTIONS))
+    options = {key: value for key, value in options.items() if key not in _PEFT_OPTIONS}
+    options |= {"subfolder": "", "revision": entries.get("revision") or "main"}
+    base = record["base_model_name_or_path"]
+    if not base:
+        raise ValueError(
+            f"the adapter in {folder!r} names no base model; save the changed base too, and call "
+            "peft.PeftModel.from_pretrained(torch_rope.load_pretrained(base_folder), adapter_folder)"
+        )
+    named = record.get("architecture") or (entries.get("auto_mapping") or {}).get("base_model_class")
+    model_class = model_class or getattr(
+        transformers, named or _TASK_CLASSES.get(entries.get("task_type"), ""), None
+    )
+    if record.get("num_labels", 2) != 2:
+        options.setdefault("num_labels", record["num_labels"])
+    loaded = _load_model(base, model_class, options)
+    model = loaded[0] if options.get("output_loading_info") else loaded
+    if "changes" in record:
+        _repeat_changes(model, record)
+        if record["vocab_size"] != getattr(model.config.get_text_config(), "vocab_size", None):
+            model.resize_token_embeddings(record["vocab_size"], mean_resizing=False)
+    wrapped = peft.PeftModel.from_pretrained(model, folder, **peft_options)
+    return (wrapped, loaded[1]) if options.get("output_loading_info") else wrapped
+
+
+def _repeat_changes(model: Any, record: dict[str, Any]) -> None:
+    before = stored.position_settings(model.config)
+    for change in record["changes"] if before != record["settings"] else ():
+        if change["call"] == "extend_context":
+            extend_context(model, change["length"], **_picked(change, ("method", "trained_length")))
+        elif change["call"] == "swap":
+            named = change["encoding"]
+            swap(
+                model,
+                named if isinstance(named, str) else stored.from_plain(named),
+                length=change.get("length"),
+            )
+        else:
+            history.append(model, change)
+    adapters.check_settings(model, record["settings"])
+    # From here on, these changes are part of a saved model.
+    weights = sorted({name for change in record["changes"] for name in change["weights"]})
+    if weights or history.calls(model):
+        history.append(model, {"call": "load_pretrained", "weights": weights, "before": before})
+
+
+def _picked(options: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    return {key: options[key] for key in keys if key in options}
 
 
 def _architecture(config: Any, model_class: Any) -> Any:
@@ -54,20 +137,28 @@ def _architecture(config: Any, model_class: Any) -> Any:
     return model_class
 
 
-def _changed_on_construction(architecture: Any) -> Any:
-    """A stand-in for the class that applies the record before any weights load, so that all of them fit."""
+def _stand_in(architecture: Any, record: dict[str, Any]) -> Any:
+    """A class whose `from_pretrained` reads our files, and applies the record before any weights load."""
+    config_class = architecture.config_class
+
+    def read_config(cls: type, entries: dict[str, Any], **options: Any) -> Any:
+        entries = stored.without_notices(entries, record)
+        translate_keys(entries, config_class)
+        return config_class.from_dict(entries, **options)
 
     def build(cls: type, config: Any, *args: Any, **kwargs: Any) -> Any:
-        record = stored.read(config)
         stored.reveal_theta(config)
         stored.write(config, {})
         model = architecture(config, *args, **kwargs)
         if "encoding" in record:
             swap_pretrained(model, Choice.checked(stored.from_plain(record["encoding"])), Report(""))
         stored.write(model.config, record)
+        add_mixin(model.config, stored.SavesForAnyLoader)
         stored.reveal_theta(model.config)  # from_pretrained goes on to fill the stock buffers from it
         return model
 
-    return type(
-        architecture.__name__, (architecture,), {"__new__": build, "__module__": architecture.__module__}
-    )
+    def subclass(stock: type, **members: Any) -> type:
+        return type(stock.__name__, (stock,), {"__module__": stock.__module__, **members})
+
+    reader = subclass(config_class, from_dict=classmethod(read_config))
+    return subclass(architecture, __new__=build, config_class=reader)

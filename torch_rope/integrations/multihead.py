@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from torch_rope.encodings import AbsoluteEncoding, RotaryEmbedding
+from torch_rope.integrations.guards import require
 
 
 def add_rows(encoding: AbsoluteEncoding, x: Tensor, batch_first: bool) -> Tensor:
@@ -34,6 +35,7 @@ class RotatesHeads(nn.MultiheadAttention):
     """Rotates queries and keys. torch's own routine has no opening between projection and attention."""
 
     position_encoding: RotaryEmbedding
+    _may_be_cross_attention = False
 
     def forward(
         self,
@@ -47,6 +49,12 @@ class RotatesHeads(nn.MultiheadAttention):
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         _check_self_attention(query, key, value)
+        if self._may_be_cross_attention and key is not query:
+            require(
+                key.shape == query.shape and (key == query).all(),
+                "key is not query, so this may be cross-attention, which takes no rotary encoding; call swap "
+                "on each self-attention module by itself, and not on the module that holds them",
+            )
         batched = query.ndim == 3
         tokens = ("batch seq" if self.batch_first else "seq batch") if batched else "seq"
         heads = f"{'batch' if batched else '1'} heads seq channels"
@@ -69,7 +77,7 @@ class RotatesHeads(nn.MultiheadAttention):
         else:
             mixed = functional.scaled_dot_product_attention(q, k, v, bias, dropout, only_causal)
         mixed = rearrange(mixed, f"{heads} -> {tokens} (heads channels)")
-        return functional.linear(mixed, self.out_proj.weight, self.out_proj.bias), weights
+        return self.out_proj(mixed), weights
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
         if self.in_proj_weight is None:

@@ -19,8 +19,9 @@ from torch_rope.integrations.editing import (
     restore,
     stock_class,
 )
+from torch_rope.integrations.frequency_buffers import watch
 from torch_rope.integrations.hf import pretrained_models
-from torch_rope.integrations.probing import has_drifted, identify
+from torch_rope.integrations.probing import build_stock, identify
 from torch_rope.integrations.report import Report
 from torch_rope.integrations.rotary_functions import FusedRotation, recognise
 from torch_rope.integrations.rotary_tables import EVERY_LAYER, ExactTables, UsesExactTables
@@ -68,6 +69,7 @@ def unpatch(model: nn.Module) -> Report:
     for name, module in list(model.named_modules()):
         if isinstance(module, UsesExactTables):
             del module.exact_tables
+            vars(module).pop("_stock_values", None)
         elif not (is_changed(module) and _rotary_functions(module)):
             continue
         restore(module)
@@ -97,10 +99,12 @@ def rotary_modules(model: nn.Module) -> dict[str, tuple[nn.Module, Any]]:
 def install_tables(model: nn.Module, report: Report) -> None:
     for name, (module, config) in rotary_modules(model).items():
         try:
-            if not isinstance(module, UsesExactTables):
+            if isinstance(module, UsesExactTables):
+                module.check_unedited()
+            else:
                 _check_unmodified(module)
                 tables = identify(module, config)
-                if has_drifted(module, config):
+                if watch(module, build_stock(stock_class(module), config)):
                     report.notes.append(
                         f"the buffers of {name} were rounded or unset; the tables follow its config"
                     )

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from torch_rope._core.checks import check_int, describe
+from torch_rope.integrations.editing import evaluating
 
 
-@torch.no_grad()
 def final_token_loss(model: Any, tokens: Tensor, context: int, *, scored: int = 512) -> float:
     """The mean loss, in nats, on the last `scored` of `tokens`, when the model reads the last `context`.
 
-    `model` is a transformers causal LM in eval mode, and `tokens` is (seq,). The perplexity is exp of this.
+    `model` is a transformers causal LM, and `tokens` is (seq,). The perplexity is exp of this.
     """
     if not isinstance(tokens, Tensor) or tokens.ndim != 1 or tokens.is_floating_point():
         raise ValueError(f"tokens is {describe(tokens)}; expected one text as (seq,) token ids")
@@ -23,5 +23,6 @@ def final_token_loss(model: Any, tokens: Tensor, context: int, *, scored: int = 
     check_int("scored", scored, maximum=context - 1)
     window = tokens[None, -context:].to(model.device)
     # Logits for every token of a long context would take more memory than the model.
-    logits = model(window, use_cache=False, logits_to_keep=scored + 1).logits[0, -scored - 1 : -1]
+    with evaluating(model):
+        logits = model(window, use_cache=False, logits_to_keep=scored + 1).logits[0, -scored - 1 : -1]
     return torch.nn.functional.cross_entropy(logits.float(), window[0, -scored:].to(logits.device)).item()

@@ -11,47 +11,23 @@ from torch import Tensor, nn
 from torch_rope.config import describe
 from torch_rope.encodings import RotaryEmbedding
 from torch_rope.integrations.editing import Unrecognised, stock_class
+from torch_rope.integrations.frequency_buffers import FREQUENCY_TOLERANCE
+from torch_rope.integrations.hf_compat import ORIGINAL_LENGTH, rope_parameters
 from torch_rope.integrations.rotary_tables import EVERY_LAYER, REAL_LAYOUTS, ExactTables, Form, gather, spread
 
-# transformers works out its frequencies in float32, a few steps from the exact ones.
-FREQUENCY_TOLERANCE = 1e-5
 TABLE_TOLERANCE = 1e-4  # at the small positions of the probes
-_ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
 def identify(module: nn.Module, config: Any) -> dict[str, ExactTables]:
     """For each layer type, exact tables that were checked against the module as `config` builds it."""
-    if any(not key.startswith("exact_tables.") for key in module.state_dict()):
-        raise Unrecognised("its frequencies are learned or stored in the checkpoint")
     parameters = list(inspect.signature(stock_class(module).forward).parameters)[2:]
     if parameters not in (["position_ids"], ["position_ids", "layer_type"]):
-        raise Unrecognised("it is not called with (x, position_ids)")
+        raise Unrecognised("it is not a module that takes (x, position_ids) and returns cos and sin")
+    if any(not key.startswith("exact_tables.") for key in module.state_dict()):
+        raise Unrecognised("its frequencies are learned or stored in the checkpoint")
     rope_types = getattr(module, "rope_type", None)
     layer_types = list(rope_types) if isinstance(rope_types, dict) else [EVERY_LAYER]
     return {name: StockTables(stock_class(module), config, name).exact() for name in layer_types}
-
-
-def has_drifted(module: nn.Module, config: Any) -> bool:
-    """Whether the module's values differ from a fresh one's. Raises if someone chose them."""
-    fresh, drifted = _build(stock_class(module), config), False
-    follows_length = any(rule in str(getattr(module, "rope_type", "")) for rule in ("dynamic", "longrope"))
-    for name, value in vars(fresh).items():
-        if name.endswith("attention_scaling") and not follows_length and getattr(module, name, None) != value:
-            raise Unrecognised(f"its {name} is not the one that its config gives")
-    for name, expected in fresh.named_buffers():
-        actual = getattr(module, name, None)
-        if actual is None or actual.is_meta or (follows_length and "original" not in name):
-            continue
-        actual = actual.to("cpu", expected.dtype)
-        drifted |= not torch.equal(actual, expected)
-        if actual.shape == expected.shape and torch.allclose(actual, expected, 2.0**-7, 2.0**-24):
-            continue  # rounded by a cast
-        # Uninitialised memory, as after to_empty(), does not look like a falling series of frequencies.
-        if actual.ndim == 1 and (actual > 1e-20).all() and (actual.diff() < 0).all():
-            raise Unrecognised(
-                f"its {name} is not the one that its config gives; put the change in the config"
-            )
-    return drifted
 
 
 class StockTables:
@@ -100,7 +76,7 @@ class StockTables:
     def _call(self, positions: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, ...]:
         layer_type = () if self._layer_type == EVERY_LAYER else (self._layer_type,)
         return _as_tuple(
-            _build(self._class, self._config)(torch.zeros(1, dtype=dtype), positions, *layer_type)
+            build_stock(self._class, self._config)(torch.zeros(1, dtype=dtype), positions, *layer_type)
         )
 
     def _find_form(self) -> Form:
@@ -135,22 +111,22 @@ class StockTables:
         # One step along each axis, then the origin, then the token that sets the length.
         ends = torch.tensor([0, length - 1]).expand(count, 2)
         tables = self._call(self._shaped(torch.cat((torch.eye(count).long(), ends), 1)))
-        rows = gather(tables[::-1] if self.form.sine_first else tables, self.form.layout)
-        cos, sin = (row.flatten(0, -2).double() for row in rows)
+        cos_sin = gather(tables[::-1] if self.form.sine_first else tables, self.form.layout)
+        cos, sin = (each.flatten(0, -2).double() for each in cos_sin)
         steps = torch.atan2(sin, cos)[:count]
         axes = steps.abs().argmax(0).tolist() if count > 1 else None
         return steps.sum(0), axes, cos[count, 0].item()
 
     def _lengths(self) -> list[int]:
         rope = self._rope_parameters()
-        named = (getattr(self._config, "max_position_embeddings", None), rope.get(_ORIGINAL_LENGTH))
+        named = (getattr(self._config, "max_position_embeddings", None), rope.get(ORIGINAL_LENGTH))
         return [
             2,
             *(n for length in named if isinstance(length, int) for n in (length, length + 1, 3 * length)),
         ]
 
     def _rope_parameters(self) -> dict[str, Any]:
-        parameters = getattr(self._config, "rope_parameters", None) or {}
+        parameters = rope_parameters(self._config)
         return parameters.get(self._layer_type, parameters)
 
     def _configured_settings(self, width: int) -> Iterator[dict[str, Any]]:
@@ -179,7 +155,7 @@ class StockTables:
                     }
 
 
-def _build(module_class: type[nn.Module], config: Any) -> nn.Module:
+def build_stock(module_class: type[nn.Module], config: Any) -> nn.Module:
     try:
         return module_class(config)
     except (TypeError, AttributeError, KeyError, ValueError) as error:

@@ -1,6 +1,5 @@
 """Rotary attention for a transformers layer that has none: rotate what its projections return."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from torch_rope.encodings import RotaryEmbedding
+from torch_rope.integrations import hf_compat
 from torch_rope.integrations.editing import View, override, restore
-
-GRID_POSITIONS = "grid_positions"  # the keyword under which a vision model passes them down
 
 
 def set_rotation(attention: nn.Module, rope: RotaryEmbedding | None, projections: tuple[str, ...]) -> None:
@@ -42,22 +40,28 @@ class RotatesProjections:
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         rope, names = self._rotation
-        positions = kwargs.pop(GRID_POSITIONS, kwargs.get("position_ids"))
-        cache = kwargs.get("cache")
+        args, kwargs, positions = hf_compat.receive_positions(args, kwargs)
+        cache = hf_compat.find_cache(*args, *kwargs.values())
         offset = cache.get_seq_length(self.layer_idx) if positions is None and cache is not None else 0
-        rotate = partial(rope.rotate, positions=positions, offset=offset, seq_dim=1)
-        fused = len(names) == 1
-        replaced = {
-            name: partial(_project, getattr(self, name), rotate, rope.head_dim, fused) for name in names
-        }
+        rotate = partial(rope, positions=positions, offset=offset, seq_dim=1)
+        projections = _Projections([getattr(self, name) for name in names], rotate, rope.head_dim)
+        replaced = {name: partial(projections.project, index) for index, name in enumerate(names)}
         return self._stock_class.forward(View(self, replaced), *args, **kwargs)
 
 
-def _project(
-    projection: nn.Module, rotate: Callable[..., Tensor], head_dim: int, fused: bool, x: Tensor
-) -> Tensor:
-    heads = projection(x).unflatten(-1, (-1, head_dim))
-    if not fused:
-        return rotate(heads).flatten(-2)
-    queries_and_keys, values = heads.split(heads.shape[2] // 3 * 2, dim=2)
-    return torch.cat((rotate(queries_and_keys), values), dim=2).flatten(-2)
+class _Projections:
+    """One call's projections. Whichever is asked for first runs them all, so the encoding is called once."""
+
+    def __init__(self, modules: list[nn.Module], rotate: Any, head_dim: int) -> None:
+        self._modules, self._rotate, self._head_dim = modules, rotate, head_dim
+        self._results: list[Tensor] = []
+
+    def project(self, index: int, x: Tensor) -> Tensor:
+        if not self._results:
+            heads = [module(x).unflatten(-1, (-1, self._head_dim)) for module in self._modules]
+            if len(heads) == 1:
+                q, k, v = heads[0].chunk(3, dim=2)
+                self._results = [torch.cat((*self._rotate(q, k), v), dim=2)]
+            else:
+                self._results = list(self._rotate(*heads))
+        return self._results[index].flatten(-2)

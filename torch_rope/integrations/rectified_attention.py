@@ -14,23 +14,33 @@ from torch_rope._core.compat import can_wait_for
 from torch_rope.attention.core import attend
 from torch_rope.attention.visibility import Visibility
 from torch_rope.encodings import Rectified
-from torch_rope.integrations.editing import View
+from torch_rope.integrations import hf_compat
+from torch_rope.integrations.editing import View, globals_used, stock_class
+from torch_rope.integrations.guards import require
+from torch_rope.integrations.masks import read_mask
 from torch_rope.integrations.rotary_functions import FusedRotation
+from torch_rope.integrations.rotary_tables import origin_of
 
+# The global names through which a layer finds its attention function.
+REGISTRY, EAGER = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
 _POSITION_BYTES = 8
-_CHECKED_ROWS = 32
+_SCORE_OPTIONS = ("head_mask", "position_bias", "softcap", "s_aux")
 
 
 class Call:
     """What a layer was called with and does not pass on to its attention function."""
 
-    def __init__(self, cache: Any, positions: Tensor | None) -> None:
-        self.cache, self.positions = cache, positions
-        self.layer: int | None = None
+    def __init__(self, cache: Any, arguments: dict[str, Any]) -> None:
+        self.cache, self.positions = cache, arguments.get("position_ids")
+        self.tables, self.cache_position = (
+            arguments.get("position_embeddings"),
+            arguments.get("cache_position"),
+        )
+        self.layer: Any = None
 
     def defer(self, k: Tensor, v: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """In place of the cache's `update`, which must wait until the keys are encoded."""
-        self.layer = layer_idx
+        self.layer, self.update_args, self.update_kwargs = layer_idx, args, kwargs
         return k, v
 
 
@@ -38,8 +48,8 @@ class DefersCaching:
     """Goes ahead of a stock attention class."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        cache = next((each for each in (*args, *kwargs.values()) if hasattr(each, "get_seq_length")), None)
-        call = Call(cache, kwargs.get("position_ids"))
+        cache = hf_compat.find_cache(*args, *kwargs.values())
+        call = Call(cache, kwargs)
         if cache is not None:
             idle = View(cache, {"update": call.defer})
             args = tuple(idle if each is cache else each for each in args)
@@ -64,13 +74,16 @@ class OneFunction:
 
     function: Any
 
-    def get_interface(self, implementation: str, default: Any) -> Any:
+    def get_interface(self, implementation: str, default: Any = None) -> Any:
         if implementation not in ("sdpa", "eager"):
             raise ValueError(
                 f"attn_implementation={implementation!r}, but rectified attention reads the masks of 'sdpa' "
                 "and 'eager' only; call model.set_attn_implementation('sdpa')"
             )
         return self.function
+
+    def __getitem__(self, implementation: str) -> Any:
+        return self.get_interface(implementation)
 
 
 def rectified_attention(
@@ -81,62 +94,111 @@ def rectified_attention(
     attention_mask: Tensor | None,
     *,
     rectified_call: Call,
-    scaling: float | None = None,
-    dropout: float = 0.0,
-    **unused: Any,
-) -> tuple[Tensor, None]:
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Every check comes before the cache is updated, so that a refused call leaves it as it was."""
     encoding: Rectified = module.rectified[0]
-    positions = rectified_call.positions
+    call, positions = rectified_call, rectified_call.positions
     if positions is None or positions.is_floating_point():
         raise ValueError("rectified attention needs position_ids, as integers")
+    _check_tables(module, call)
+    keys = q.shape[2] + _cached_length(call, k)
+    mask = None if attention_mask is None else attention_mask[..., :keys]
+    is_stock = can_wait_for(positions) and bool((positions < encoding.start).all())
+    key_padding_mask = None if is_stock else _check_call(module, mask, q.shape[2], keys, options)
+
     q, k = encoding.encode_qk(q, k, positions, 0)
-    if rectified_call.cache is not None:
-        k, v, positions = _update(rectified_call.cache, rectified_call.layer, k, v, positions)
-    seen = Visibility(
-        True, key_padding_mask=real_keys(attention_mask, q.shape[2], k.shape[2]), positions=positions
-    )
-    scale = q.shape[-1] ** -0.5 if scaling is None else scaling
-    # Under autocast, a norm can leave q and k wider than v.
-    return attend(q.to(v.dtype), k.to(v.dtype), v, seen, scale, encoding, dropout).transpose(1, 2), None
+    key_positions = positions
+    if call.cache is not None:
+        k, v, key_positions = _update(call, k, v, keys)
+    q, k = q.to(v.dtype), k.to(v.dtype)  # under autocast, a norm can leave them wider than v
+    if is_stock:  # within the trained length, the model's own function honours any mask and option
+        q, k = encoding.rope.rotate(q, positions), encoding.rope.shift(k, key_positions)
+        return _stock_function(module)(module, q, k, v, mask, **options)
+    visibility = Visibility(True, key_padding_mask=key_padding_mask, positions=key_positions)
+    scale = q.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
+    return attend(q, k, v, visibility, scale, encoding, options.get("dropout", 0.0)).transpose(1, 2), None
 
 
-def real_keys(mask: Tensor | None, queries: int, keys: int) -> Tensor | None:
-    """From transformers' (batch, 1, queries, keys) mask to the keys that are not padding, (batch, keys)."""
-    if mask is None:
-        return None
-    past = keys - queries
-    real = _visible(torch.cat((mask[:, 0, -1, :past], mask[:, 0, :, past:keys].diagonal(0, 1, 2)), -1))
-    if not can_wait_for(real):
-        return real
-    # Any other pattern shows in some of these rows, and reading them all would take quadratic time.
-    rows = torch.linspace(past, keys - 1, min(queries, _CHECKED_ROWS), device=mask.device).long()
-    expected = real[:, None] & (torch.arange(keys, device=mask.device) <= rows[:, None])
-    sample = mask[:, 0, rows - past, :keys]
-    is_biased = sample.is_floating_point() and ((sample != 0) & (sample > -1e4)).any()
-    if mask.shape[1] != 1 or is_biased or (_visible(sample) != expected)[real[:, rows]].any():
-        raise ValueError(
-            "attention_mask is not a causal mask with padding, the only kind that rectified attention takes; "
-            "give packed documents a row each"
+def _stock_function(module: Any) -> Any:
+    scope, implementation = globals_used(stock_class(module)), module.config._attn_implementation
+    return scope[REGISTRY]["sdpa"] if implementation == "sdpa" else scope[EAGER]
+
+
+def _check_tables(module: Any, call: Call) -> None:
+    """Rectified attention rotates by itself, so it would miss what a hook did to the model's tables."""
+    if call.tables is None or len(module.rectified) < 2:
+        return
+    tables = [call.tables] if isinstance(call.tables, Tensor) else call.tables
+    origin = origin_of(tables)
+    if origin is not None and origin.positions is call.positions:
+        return
+    expected = module.rectified[1].make(tables[0].real, call.positions)
+    for ours, theirs in zip([expected] if isinstance(expected, Tensor) else expected, tables, strict=True):
+        require(
+            ours.shape == theirs.shape and ((ours - theirs).abs() <= 2.0**-7 * ours.abs() + 1e-6).all(),
+            "position_embeddings are not the tables of position_ids, and rectified attention cannot follow "
+            "a change to them; remove the hook, or extend with method='yarn'",
         )
-    return None if real.all() else real
 
 
-def _visible(mask: Tensor) -> Tensor:
-    return mask if mask.dtype is torch.bool else mask == 0
+def _check_call(module: Any, mask: Tensor | None, queries: int, keys: int, options: Any) -> Tensor | None:
+    """Refuse all but causal attention with padding. Returns the keys that are not padding, if some are."""
+    rule = (
+        f"past the trained {module.rectified[0].start} tokens, and in a compiled graph, rectified attention is "
+        "causal attention with padding and nothing else; "
+    )
+    fix = "extend with method='yarn'"
+    is_sdpa = module.config._attn_implementation == "sdpa"
+    for name in _SCORE_OPTIONS:
+        if options.get(name) is not None:
+            raise ValueError(f"{name} was given, but {rule}{fix}")
+    if not is_sdpa and options.get("output_attentions", module.config.output_attentions):
+        raise ValueError(f"output_attentions=True, but {rule}it keeps no weights, so {fix}")
+    if mask is None:
+        # As in transformers: sdpa reads the call's flag, then the layer's, and eager only the mask.
+        flag = options.get("is_causal")
+        if queries > 1 and not (is_sdpa and (module.is_causal if flag is None else flag)):
+            raise ValueError(f"is_causal=False, but {rule}{fix}")
+        return None
+    key_padding_mask, is_causal = read_mask(mask, queries, keys)
+    require(
+        is_causal,
+        f"attention_mask, is_causal=False or position_ids that start again ask for another pattern, but {rule}"
+        f"give packed documents a row each, or {fix}",
+    )
+    return None if can_wait_for(key_padding_mask) and key_padding_mask.all() else key_padding_mask
 
 
-def _update(cache: Any, layer: Any, k: Tensor, v: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _cached_length(call: Call, k: Tensor) -> int:
+    cache, layer = call.cache, call.layer
+    if cache is None:
+        return 0
+    if "Quantized" in type(cache).__name__:
+        raise ValueError(f"cache is a {type(cache).__name__}; rectified attention needs an unquantized one")
+    layers = getattr(cache, "layers", ())
+    held = getattr(layers[layer], "keys", None) if layer < len(layers) else None
+    if held is not None and held.ndim == 4 and held.shape[-1] != k.shape[-1] + _POSITION_BYTES:
+        raise ValueError(
+            "cache holds keys that this model did not put there, as in prefix tuning, and rectified attention "
+            "needs each key's position; start from an empty cache, or extend with method='yarn'"
+        )
+    return int(hf_compat.cached_length(cache, layer, call.cache_position))
+
+
+def _update(call: Call, k: Tensor, v: Tensor, keys: int) -> tuple[Tensor, Tensor, Tensor]:
     """All keys and values so far, and their positions.
 
     transformers' caches hold no positions, so each key carries its own in a few more channels, a byte each,
     which every dtype holds exactly. They then follow it through beam search, cropping and offloading.
     """
-    if "Quantized" in type(cache).__name__:
-        raise ValueError(f"cache is a {type(cache).__name__}; rectified attention needs an unquantized one")
+    positions: Any = call.positions
     digits = positions.long().contiguous().view(torch.uint8).view(len(positions), 1, -1, _POSITION_BYTES)
-    k, v = cache.update(torch.cat((k, digits.to(k).expand(*k.shape[:3], -1)), -1), v, layer)
-    used = int(cache.get_seq_length(layer))  # a static cache returns its whole capacity
-    if used > k.shape[2]:
-        raise ValueError(f"the cache keeps {k.shape[2]} of {used} tokens; rectified attention needs them all")
-    positions = k[:, 0, :used, -_POSITION_BYTES:].to(torch.uint8).flatten().view(torch.long)
-    return k[:, :, :used, :-_POSITION_BYTES], v[:, :, :used], positions.view(len(k), used)
+    k, value_dim = torch.cat((k, digits.to(k).expand(*k.shape[:3], -1)), -1), v.shape[-1]
+    if hf_compat.needs_equal_widths(call.cache, call.cache_position):
+        v = torch.nn.functional.pad(v, (0, k.shape[-1] - value_dim))
+    k, v = call.cache.update(k, v, call.layer, *call.update_args, **call.update_kwargs)
+    if keys > k.shape[2]:  # a static cache returns its whole capacity, and a sliding one less than all
+        raise ValueError(f"the cache keeps {k.shape[2]} of {keys} tokens; rectified attention needs them all")
+    positions = k[:, 0, :keys, -_POSITION_BYTES:].to(torch.uint8).flatten().view(torch.long)
+    return k[:, :, :keys, :-_POSITION_BYTES], v[:, :, :keys, :value_dim], positions.view(len(k), keys)

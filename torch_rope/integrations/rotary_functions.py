@@ -16,7 +16,7 @@ from torch import Tensor
 from torch_rope._core.angles import CosSin
 from torch_rope.encodings import RotaryEmbedding
 from torch_rope.integrations.editing import Unrecognised
-from torch_rope.integrations.rotary_tables import REAL_LAYOUTS, Layout, gather, origin_of, spread
+from torch_rope.integrations.rotary_tables import REAL_LAYOUTS, TableLayout, gather, origin_of, spread
 from torch_rope.rotation import Geometry, rotate, use_backend
 
 _COMPLEX_TABLES = ("freqs_cis", "freqs_ci")
@@ -34,7 +34,7 @@ class FusedRotation:
     parameters: tuple[str, ...]
     inputs: tuple[str, ...]
     tables: tuple[str, ...]
-    layout: Layout
+    layout: TableLayout
     head_axis: int  # unless the call gives unsqueeze_dim
     interleaved: bool = False
     regroups: bool = False  # DeepSeek reads neighbouring pairs and writes split halves
@@ -45,21 +45,21 @@ class FusedRotation:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         q, k, given = self.bind(args, kwargs)
-        rows = self._rows([given[name] for name in self.tables])
+        cos_sin = self._cos_sin([given[name] for name in self.tables])
         seq_dim = 0 if q.ndim == 3 else _SEQ_DIM.get(given.get(_HEAD_AXIS, self.head_axis))
-        if rows is None or seq_dim is None or not _one_row_per_token(rows, q, k, seq_dim):
+        if cos_sin is None or seq_dim is None or not _one_row_per_token(cos_sin, q, k, seq_dim):
             if self.same_as_stock:
                 return self.stock(*args, **kwargs)
             raise ValueError(f"q has shape {tuple(q.shape)}, which the swapped rotation cannot take")
         if self.backwards:
-            rows = CosSin(rows.cos, -rows.sin)
+            cos_sin = CosSin(cos_sin.cos, -cos_sin.sin)
         if self.regroups:
             q, k = _split_halves(q), None if k is None else _split_halves(k)
-        head_dim, rotary_dim = int(q.shape[-1]), 2 * int(rows.cos.shape[-1])
+        head_dim, rotary_dim = int(q.shape[-1]), 2 * int(cos_sin.cos.shape[-1])
         if rotary_dim > head_dim:
             raise ValueError(f"the tables rotate {rotary_dim} channels, but the model passes {head_dim}")
         start = head_dim - rotary_dim if self.rotates_last else 0
-        q, k = rotate(q, k, rows, Geometry(head_dim, rotary_dim, start, self.interleaved), seq_dim)
+        q, k = rotate(q, k, cos_sin, Geometry(head_dim, rotary_dim, start, self.interleaved), seq_dim)
         return q if k is None else (q, k)
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Any, dict[str, Any]]:
@@ -67,10 +67,10 @@ class FusedRotation:
         given = dict(zip(self.parameters[: len(args)], args, strict=True), **kwargs)
         return given[self.inputs[0]], given.get(self.inputs[1]) if len(self.inputs) > 1 else None, given
 
-    def _rows(self, tables: list[Tensor]) -> CosSin | None:
-        origin = origin_of(tables[0])
-        if origin is not None and origin.layout == self.layout and origin_of(tables[-1]) is not None:
-            return origin.rows
+    def _cos_sin(self, tables: list[Tensor]) -> CosSin | None:
+        origin = origin_of(tables)
+        if origin is not None and origin.layout == self.layout:
+            return origin.cos_sin
         return None if self.same_as_stock else gather(tuple(tables), self.layout)
 
     @property
@@ -96,7 +96,7 @@ def recognise(function: Callable[..., Any]) -> FusedRotation:
     # position_ids lingers in some signatures, unused; the probes show that nothing needs it.
     if not 1 <= len(inputs) <= 2 or set(names) - {*inputs, *tables, _HEAD_AXIS, "position_ids"}:
         raise Unrecognised("its arguments are not queries, keys and tables")
-    layouts: tuple[Layout, ...] = REAL_LAYOUTS if len(tables) == 2 else ("complex",)
+    layouts: tuple[TableLayout, ...] = REAL_LAYOUTS if len(tables) == 2 else ("complex",)
     for layout, head_axis, way in itertools.product(layouts, _SEQ_DIM, _WAYS):
         found = FusedRotation(function, names, inputs, tables, layout, head_axis, **way)
         if _agrees(found):
@@ -138,9 +138,9 @@ def _agrees(rotation: FusedRotation, head_axis: int | None = None, extra_channel
     return True
 
 
-def _one_row_per_token(rows: CosSin, q: Tensor, k: Tensor | None, seq_dim: int) -> bool:
+def _one_row_per_token(cos_sin: CosSin, q: Tensor, k: Tensor | None, seq_dim: int) -> bool:
     """The stock functions also broadcast in ways that the kernel does not."""
-    tokens = rows.cos.shape
+    tokens = cos_sin.cos.shape
     if q.ndim not in (3, 4) or len(tokens) != q.ndim - 1:
         return False
     if tokens[-2] != q.shape[seq_dim] or tokens[0] not in (1, q.shape[0]):

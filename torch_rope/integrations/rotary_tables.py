@@ -1,10 +1,12 @@
 """Exact tables in place of those of a transformers rotary module.
 
 The replacement returns cos and sin in the stock shape and dtype, so any code can use them. They also carry
-the unrounded rows as an attribute, which `rotary_functions.py` hands to the kernel. A table that the model
-slices, negates or moves loses the attribute and goes through the model's own arithmetic.
+the unrounded values as an attribute, which `rotary_functions.py` hands to the kernel. A table that someone
+slices, moves or edits goes through the model's own arithmetic, and so does one in a traced graph.
 """
 
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -12,35 +14,66 @@ import torch
 from torch import Tensor, nn
 
 from torch_rope._core.angles import CosSin, compute_dtype
+from torch_rope._core.compat import is_eager
 from torch_rope.encodings import RotaryEmbedding
+from torch_rope.integrations.frequency_buffers import WatchesBuffers
+from torch_rope.integrations.guards import write_count
 
 # Where a pair's value stands in a row: in both halves, twice in succession, once, or as cos + i sin.
-Layout = Literal["halves", "neighbours", "single", "complex"]
-REAL_LAYOUTS: tuple[Layout, ...] = ("halves", "neighbours", "single")
+TableLayout = Literal["halves", "neighbours", "single", "complex"]
+REAL_LAYOUTS: tuple[TableLayout, ...] = ("halves", "neighbours", "single")
 EVERY_LAYER = "all"
 
 
 class Origin(NamedTuple):
-    """What a table was made from."""
+    """What a call's tables were made from."""
 
-    layout: Layout
-    rows: CosSin
-
-
-def origin_of(table: Tensor) -> Origin | None:
-    return getattr(table, "torch_rope_origin", None)
+    layout: TableLayout
+    cos_sin: CosSin
+    positions: Tensor
+    copies: tuple[Tensor, ...]  # of the tables, on a CPU
 
 
-def spread(rows: CosSin, layout: Layout) -> tuple[Tensor, ...]:
+def origin_of(tables: Sequence[Tensor]) -> Origin | None:
+    """None unless these are the tables of one call, cos first, exactly as they were made."""
+    if not is_eager():  # a graph cannot tell, and fuses the model's own arithmetic anyway
+        return None
+    marks: list[Any] = [getattr(table, "torch_rope_origin", None) for table in tables]
+    for index, (table, mark) in enumerate(zip(tables, marks, strict=True)):
+        if mark is None or mark[0] is not marks[0][0] or mark[1:] != (index, write_count(table)):
+            return None
+        if table.requires_grad != mark[0].cos_sin.cos.requires_grad:
+            return None
+    # Writes through `.data` or NumPy are not counted. Only on a CPU does looking cost no wait.
+    return marks[0][0] if all(map(torch.equal, tables, marks[0][0].copies)) else None
+
+
+def _marked_tables(cos_sin: CosSin, layout: TableLayout, dtype: torch.dtype | None, positions: Tensor) -> Any:
+    def cast() -> tuple[Tensor, ...]:
+        return tuple(table.to(dtype or table.dtype) for table in spread(cos_sin, layout))
+
+    if not is_eager():
+        return cast()
+    # Tensors made in inference mode do not count their writes.
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+        tables = cast()
+    copies = tuple(table.detach().clone() for table in tables if table.is_cpu)
+    origin = Origin(layout, cos_sin, positions, copies)
+    for index, table in enumerate(tables):
+        table.torch_rope_origin = origin, index, write_count(table)  # type: ignore[attr-defined]
+    return tables
+
+
+def spread(cos_sin: CosSin, layout: TableLayout) -> tuple[Tensor, ...]:
     """From one value per pair to new tables in a stock layout."""
     if layout == "complex":
-        return (torch.complex(*rows),)
+        return (torch.complex(*cos_sin),)
     if layout == "neighbours":
-        return tuple(row.repeat_interleave(2, -1) for row in rows)
-    return tuple(torch.cat((row, row), -1) if layout == "halves" else row.clone() for row in rows)
+        return tuple(row.repeat_interleave(2, -1) for row in cos_sin)
+    return tuple(torch.cat((row, row), -1) if layout == "halves" else row.clone() for row in cos_sin)
 
 
-def gather(tables: tuple[Tensor, ...], layout: Layout) -> CosSin:
+def gather(tables: tuple[Tensor, ...], layout: TableLayout) -> CosSin:
     """The inverse of `spread`."""
     if layout == "complex":
         return CosSin(tables[0].real, tables[0].imag)
@@ -52,7 +85,7 @@ def gather(tables: tuple[Tensor, ...], layout: Layout) -> CosSin:
 class Form:
     """How a stock module takes its positions and returns its tables."""
 
-    layout: Layout
+    layout: TableLayout
     sine_first: bool
     follows_dtype: bool  # if not, the tables are float32 whatever the model's dtype
     num_axes: int = 1
@@ -72,27 +105,23 @@ class ExactTables(nn.Module):
 
     def make(self, x: Tensor, position_ids: Tensor) -> Any:
         form, positions = self.form, position_ids.to(x.device)
-        rows = self._rows(positions, compute_dtype(x.dtype))
-        tables = spread(rows, form.layout)
-        if form.follows_dtype and x.dtype is not rows.cos.dtype:
-            tables = tuple(table.to(x.dtype) for table in tables)
-        for table in tables:
-            table.torch_rope_origin = Origin(form.layout, rows)  # type: ignore[attr-defined]
+        cos_sin = self._cos_sin(positions, compute_dtype(x.dtype))
+        tables = _marked_tables(cos_sin, form.layout, x.dtype if form.follows_dtype else None, position_ids)
         if form.layout == "complex":
             return tables[0]
         return tables[::-1] if form.sine_first else tables
 
-    def _rows(self, positions: Tensor, dtype: torch.dtype) -> CosSin:
+    def _cos_sin(self, positions: Tensor, dtype: torch.dtype) -> CosSin:
         form, encoding = self.form, self.encoding
         # transformers takes one length for the whole batch.
         length = positions.max() + 1 if encoding.reads_length else None
         if form.num_axes == 1 and positions.ndim == 2:
-            cos, sin = encoding.cos_sin(positions, length=length, dtype=dtype)
+            cos, sin = _cos_sin_of(encoding, positions, length, dtype)
         else:
             by_axis = self._axes_first(positions)
             flat = by_axis.reshape(form.num_axes, 1, -1)[: encoding.num_axes]
-            rows = encoding.cos_sin(flat, length=length, dtype=dtype)
-            cos, sin = (row.view(*by_axis.shape[1:], row.shape[-1]) for row in rows)
+            cos_sin = _cos_sin_of(encoding, flat if encoding.num_axes > 1 else flat[0], length, dtype)
+            cos, sin = (each.view(*by_axis.shape[1:], each.shape[-1]) for each in cos_sin)
         return CosSin(cos, sin) if self.gain == 1 else CosSin(cos * self.gain, sin * self.gain)
 
     def _axes_first(self, positions: Tensor) -> Tensor:
@@ -101,12 +130,26 @@ class ExactTables(nn.Module):
         return positions.expand(self.form.num_axes, -1, -1) if self.form.num_axes > 1 else positions[None]
 
 
-class UsesExactTables:
+def _cos_sin_of(rope: RotaryEmbedding, positions: Tensor, length: Any, dtype: torch.dtype) -> Any:
+    if not rope.learnable:
+        return rope.cos_sin(positions, length=length, dtype=dtype)
+    # Offloading, sharding and pruning supply a parameter only in a call. Turning (1, 0) gives (cos, sin).
+    width = rope.rotary_dim
+    first = slice(0, width, 2) if rope.interleaved else slice(width // 2)
+    second = slice(1, width, 2) if rope.interleaved else slice(width // 2, width)
+    unit = torch.zeros(*positions.shape[-2:], 1, rope.head_dim, dtype=dtype, device=positions.device)
+    unit[..., first] = 1
+    turned = rope(unit, unit, positions, seq_dim=1, length=length)[0][:, :, 0]
+    return turned[..., first].contiguous(), turned[..., second].contiguous()
+
+
+class UsesExactTables(WatchesBuffers):
     """Goes ahead of a stock rotary class, whose attributes stay for the model code that reads them."""
 
     exact_tables: nn.ModuleDict
 
     def forward(self, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> Any:
+        self.check_unedited()
         tables: Any = self.exact_tables[layer_type or EVERY_LAYER]
         if tables.form.axes_last and position_ids.shape[1:] != (tables.form.num_axes,):
             return super().forward(x, position_ids)  # type: ignore[misc]  # it takes any number of axes

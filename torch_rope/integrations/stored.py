@@ -1,15 +1,20 @@
 """The record of a change, kept in the model's config so that `save_pretrained` writes it."""
 
 import dataclasses
+import json
+from pathlib import Path
 from typing import Any
 
 from torch_rope import scaling as rules
 from torch_rope.encodings import PositionEncoding, RotaryEmbedding, SinusoidalEmbedding
+from torch_rope.integrations.hf_compat import add_legacy_keys, rope_parameters, set_rope_parameters
 
 KEY = "torch_rope"
 VERSION = 1
-# An unknown rope_type would do too, but some config classes refuse to save one.
-_THETA_PLACEHOLDER = "see the torch_rope entry, and load this model with torch_rope.load_pretrained"
+NOTICE = "see the torch_rope entry, and load this model with torch_rope.load_pretrained"
+# It names the file of the weights. Every `from_pretrained` stops at another value and quotes it, while the
+# config and the tokenizer beside it still load.
+WEIGHTS_KEY = "transformers_weights"
 _CLASSES: dict[str, Any] = {"rotary": RotaryEmbedding, "sinusoidal": SinusoidalEmbedding}
 _RULES: dict[str, Any] = {
     name: rule for name in rules.__all__ if dataclasses.is_dataclass(rule := getattr(rules, name))
@@ -19,8 +24,10 @@ _RULES: dict[str, Any] = {
 def read(config: Any) -> dict[str, Any]:
     """The record without its version; empty for a model that was never changed."""
     record = getattr(config, KEY, None)
-    if record is None:
-        return {}
+    return {} if record is None else checked(record)
+
+
+def checked(record: Any) -> dict[str, Any]:
     if not isinstance(record, dict) or record.get("version") != VERSION:
         version = record.get("version") if isinstance(record, dict) else record
         raise ValueError(
@@ -46,14 +53,57 @@ def needs_our_loader(record: dict[str, Any]) -> bool:
 
 
 def hide_theta(config: Any) -> None:
-    """Make other loaders fail on a rotary model that they would compute wrongly."""
+    """Make other libraries fail on a rotary model that they would compute wrongly."""
     if "rope_theta" in read(config):
-        config.get_text_config().rope_parameters["rope_theta"] = _THETA_PLACEHOLDER
+        _set_theta(config.get_text_config(), NOTICE)
 
 
 def reveal_theta(config: Any) -> None:
     if "rope_theta" in (record := read(config)):
-        config.get_text_config().rope_parameters["rope_theta"] = record["rope_theta"]
+        _set_theta(config.get_text_config(), record["rope_theta"])
+
+
+def _set_theta(config: Any, theta: float | str) -> None:
+    set_rope_parameters(config, rope_parameters(config) | {"rope_theta": theta})
+
+
+def without_notices(entries: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
+    """The entries of a config file, with what stops other loaders undone."""
+
+    def restored(value: Any) -> Any:
+        if isinstance(value, dict):
+            return without_notices(value, record)
+        return record["rope_theta"] if value == NOTICE else value
+
+    return {key: restored(value) for key, value in entries.items() if (key, value) != (WEIGHTS_KEY, NOTICE)}
+
+
+class SavesForAnyLoader:
+    """Goes ahead of a config class, so that any version of transformers reads its file rightly or fails."""
+
+    def to_json_file(self: Any, json_file_path: Any, *args: Any, **kwargs: Any) -> None:
+        super().to_json_file(json_file_path, *args, **kwargs)  # type: ignore[misc]
+        entries = json.loads(Path(json_file_path).read_bytes())
+        add_legacy_keys(entries, self.get_text_config())
+        if entries.get(WEIGHTS_KEY) == NOTICE:
+            del entries[WEIGHTS_KEY]
+        if needs_our_loader(read(self)):
+            entries[WEIGHTS_KEY] = NOTICE
+        Path(json_file_path).write_text(json.dumps(entries, indent=2, sort_keys=True) + "\n", "utf-8")
+
+
+def position_settings(config: Any) -> dict[str, Any]:
+    """All that a change sets in a config, the same under every version of transformers."""
+    text, record = config.get_text_config(), read(config)
+    rope = {key: value for key, value in rope_parameters(text).items() if key != "type"}
+    if "rope_theta" in rope:
+        rope = (
+            {"partial_rotary_factor": 1.0}
+            | rope
+            | {"rope_theta": record.get("rope_theta", rope["rope_theta"])}
+        )
+    sizes = {key: getattr(text, key, None) for key in ("max_position_embeddings", "image_size")}
+    return _with_lists(record | sizes | {"rope_parameters": rope})
 
 
 def settings_of(encoding: Any) -> dict[str, Any]:

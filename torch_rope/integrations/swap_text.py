@@ -11,11 +11,12 @@ from torch_rope.encodings import LearnedEmbedding, RotaryEmbedding, SinusoidalEm
 from torch_rope.integrations import stored
 from torch_rope.integrations.choice import Choice, kind_of
 from torch_rope.integrations.editing import override, restore
+from torch_rope.integrations.hf_compat import lift_length_limits, send_positions
 from torch_rope.integrations.projections import set_rotation
 from torch_rope.integrations.report import Report
 
 
-class Family(NamedTuple):
+class Paths(NamedTuple):
     """Where things are, from the base model down."""
 
     table: str
@@ -25,10 +26,10 @@ class Family(NamedTuple):
     counts_from_padding: bool = False  # the first token has position pad_token_id + 1
 
 
-_BERT = Family("embeddings.position_embeddings", "encoder.layer", "attention.self", ("query", "key"))
+_BERT = Paths("embeddings.position_embeddings", "encoder.layer", "attention.self", ("query", "key"))
 _ROBERTA = _BERT._replace(counts_from_padding=True)
 FAMILIES = {
-    "gpt2": Family("wpe", "h", "attn", ("c_attn",)),
+    "gpt2": Paths("wpe", "h", "attn", ("c_attn",)),
     "bert": _BERT,
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
@@ -68,14 +69,17 @@ class AnyLength:
         token_type_ids: Tensor | None = None,
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
-        cache_length: int = 0,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         tokens: Any = inputs_embeds if input_ids is None else input_ids
         if token_type_ids is None:
             token_type_ids = torch.zeros(tokens.shape[:2], dtype=torch.long, device=tokens.device)
         if position_ids is None and not hasattr(self, "padding_idx"):  # RoBERTa counts its own
-            position_ids = torch.arange(tokens.shape[1], device=tokens.device)[None] + cache_length
-        return super().forward(input_ids, token_type_ids, position_ids, inputs_embeds, cache_length)  # type: ignore[misc]
+            # The one argument that is left is the length of the cache, under whichever name.
+            cached = next(iter((*args, *kwargs.values())), 0)
+            position_ids = torch.arange(tokens.shape[1], device=tokens.device)[None] + cached
+        return super().forward(input_ids, token_type_ids, position_ids, inputs_embeds, *args, **kwargs)  # type: ignore[misc]
 
 
 def swap_text(model: Any, choice: Choice, report: Report) -> None:
@@ -84,6 +88,11 @@ def swap_text(model: Any, choice: Choice, report: Report) -> None:
     old = base.get_submodule(family.table)
     if type(old) not in (nn.Embedding, ComputedTable) or (old.weight.is_meta and hasattr(old, "_hf_hook")):
         raise ValueError(f"{family.table} is offloaded, or wrapped in an adapter; swap before doing either")
+    if getattr(base, "position_embedding_type", "absolute") != "absolute":
+        raise ValueError(
+            f"the model has position_embedding_type={base.position_embedding_type!r}, and swap replaces only "
+            "the table of an 'absolute' one"
+        )
     dim, head_dim = config.hidden_size, config.hidden_size // config.num_attention_heads
     choice.check_fits(dim, head_dim)
     first = config.pad_token_id + 1 if family.counts_from_padding else 0
@@ -114,6 +123,9 @@ def swap_text(model: Any, choice: Choice, report: Report) -> None:
         set_rotation(layer.get_submodule(family.attention), rope, family.projections)
         if rope is not None:
             report.changed[f"{family.layers}.{index}.{family.attention}"] = "rotates queries and keys"
+    restore(base)
+    send_positions(base, wanted=rope is not None)
+    lift_length_limits(base, bounded=encoding is None)
     stored.write(config, {"encoding": stored.to_plain(encoding)} if encoding else {})
 
 
@@ -139,7 +151,8 @@ def _learned_rows(old: Any, choice: Choice, first: int, config: Any, report: Rep
     elif isinstance(old, nn.Embedding):
         with torch.device("meta"):
             table = LearnedEmbedding(present, dim, index_offset=first)
-        table.weight = nn.Parameter(old.weight.detach())
+        # Called, so that a hook or pruning counts.
+        table.weight = nn.Parameter(old(torch.arange(first + present, device=old.weight.device)).detach())
         rows = table.resize(length, method=choice.resize).weight.detach()
         report.changed[name] = f"resized from {present:,} to {length:,} rows ({choice.resize})"
         if choice.resize == "extend":
@@ -163,4 +176,4 @@ def _fit_embeddings(embeddings: Any, rows: int, bounded: bool) -> None:
         return
     restore(embeddings)
     embeddings.position_ids = torch.arange(rows, device=embeddings.position_ids.device)[None]
-    embeddings.token_type_ids = torch.zeros_like(embeddings.position_ids)
+    embeddings.register_buffer("token_type_ids", torch.zeros_like(embeddings.position_ids), persistent=False)

@@ -1,6 +1,7 @@
 """`swap` for torch.nn's transformers and attention, with their weights kept."""
 
 import copy
+import re
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,6 +15,10 @@ from torch_rope.integrations.report import Report
 
 _STACKS = (nn.TransformerEncoder, nn.TransformerDecoder)
 _LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+_TABLE_NAME = re.compile(
+    r"(?i)(^|[._])(w?pe|pos|positions?|positional|(pos|position|row|col)_?e[mn]\w*)($|[._])"
+)
+_TABLE_CLASS = re.compile("Pos(ition(al)?)?(Enc|Emb)")
 
 
 class AddsAtEntry:
@@ -38,6 +43,7 @@ def swap_torch(model: nn.Module, choice: Choice, report: Report) -> None:
             f"model is a {type(model).__name__} that holds neither a transformers model nor torch.nn "
             "attention; in attention of your own, call RotaryEmbedding on q and k"
         )
+    _check_surroundings(model, hosts)
     if (
         choice.kind != "rotary"
         and len(hosts) > 1
@@ -51,10 +57,41 @@ def swap_torch(model: nn.Module, choice: Choice, report: Report) -> None:
         _swap_host(name, host, choice, report)
     if report.changed:
         report.notes.append("if your code adds a position encoding before this module, remove it")
-    if report.changed and any(isinstance(host, nn.MultiheadAttention) for host in hosts.values()):
-        report.notes.append(
-            "each MultiheadAttention outside a transformer layer was taken to be self-attention"
+
+
+def _check_surroundings(model: nn.Module, hosts: dict[str, nn.Module]) -> None:
+    """Refuse a model in which swapping the attention alone would not give the encoding that was asked for."""
+    kind = type(model).__name__
+    if hasattr(model, "save_pretrained"):
+        raise ValueError(
+            f"model is a {kind}, whose save_pretrained would not record a swap; swap its torch.nn attention "
+            "where that is built, so that loading does so too"
         )
+    inside = {module for host in hosts.values() for module in host.modules()}
+    widths = {module.embed_dim for module in inside if isinstance(module, nn.MultiheadAttention)}
+    outside = {name: module for name, module in model.named_modules() if module not in inside}
+    images = "for image patches, build attention with RotaryEmbedding.axial and grid_positions"
+    for name, module in outside.items():
+        is_strided = isinstance(module, nn.Conv2d | nn.Conv3d) and min(module.stride[-2:]) > 1
+        if is_strided and module.kernel_size == module.stride and module.out_channels in widths:
+            raise ValueError(f"{name} cuts images into patches, and swap counts along one axis; {images}")
+    for name, module in outside.items():
+        if table := _table_in(name, module, widths):
+            raise ValueError(
+                f"{table} seems to be a position encoding that {kind} adds itself, and it would stay. For "
+                f"a sequence, remove it first, or swap {', '.join(hosts)} alone if it is none; {images}"
+            )
+
+
+def _table_in(name: str, module: nn.Module, widths: set[int]) -> str | None:
+    if name and (isinstance(module, AbsoluteEncoding) or _TABLE_CLASS.search(type(module).__name__)):
+        return name
+    if isinstance(module, nn.Linear):
+        return None
+    for key, tensor in (*module.named_parameters(name, False), *module.named_buffers(name, False)):
+        if tensor.ndim > 1 and tensor.shape[-1] in widths and _TABLE_NAME.search(key):
+            return key
+    return None
 
 
 def _outermost(module: nn.Module, name: str = "") -> dict[str, nn.Module]:
@@ -93,6 +130,8 @@ def _swap_host(name: str, host: nn.Module, choice: Choice, report: Report) -> No
                 f"{key or 'model'} has add_bias_kv or add_zero_attn, whose extra key has no position"
             )
         attention.position_encoding = encoding
+        # Only a layer, a name or the user's own choice of this module says that it is self-attention.
+        attention._may_be_cross_attention = attention is host and bool(name) and "self" not in name  # type: ignore[assignment]
         attention.register_forward_pre_hook(_avoid_fused_path)
         override(attention, RotatesHeads)
         report.changed[key] = f"rotates queries and keys with {encoding}"

@@ -9,8 +9,9 @@ from torch_rope._core.angles import compute_dtype
 from torch_rope.encodings import LearnedGridEmbedding, RotaryEmbedding, SinusoidalEmbedding
 from torch_rope.integrations import stored
 from torch_rope.integrations.choice import Choice, kind_of
-from torch_rope.integrations.editing import override, restore
-from torch_rope.integrations.projections import GRID_POSITIONS, set_rotation
+from torch_rope.integrations.editing import add_mixin, override, restore
+from torch_rope.integrations.hf_compat import GRID_POSITIONS, send_positions, vit_attentions
+from torch_rope.integrations.projections import set_rotation
 from torch_rope.integrations.report import Report
 from torch_rope.positions import grid_positions
 
@@ -57,9 +58,12 @@ def swap_vit(model: Any, choice: Choice, report: Report) -> None:
     old, previous = embeddings.position_embeddings, getattr(embeddings, "encoding", None)
     if old.is_meta and hasattr(embeddings, "_hf_hook"):
         raise ValueError(f"{_TABLE} is offloaded; swap before offloading")
-    dim, head_dim = config.hidden_size, base.layers[0].attention.head_dim
+    attentions, dim = vit_attentions(base), config.hidden_size
+    head_dim = getattr(
+        base.get_submodule(next(iter(attentions))), "head_dim", dim // config.num_attention_heads
+    )
     choice.check_fits(dim, head_dim, num_axes=2)
-    same_grid = choice.length in (None, _grid(embeddings, embeddings.image_size))
+    same_grid = choice.length in (None, _grid(embeddings))
     if choice.encoding is None and choice.kind == (kind_of(previous) or "learned") and same_grid:
         return
 
@@ -81,24 +85,25 @@ def swap_vit(model: Any, choice: Choice, report: Report) -> None:
         report.notes.append("images may now have any size")
         report.needs_fine_tuning = previous is None or stored.to_plain(previous) != stored.to_plain(encoding)
     rope = encoding if isinstance(encoding, RotaryEmbedding) else None
-    for index, layer in enumerate(base.layers):
-        set_rotation(layer.attention, rope, ("q_proj", "k_proj"))
+    for name, projections in attentions.items():
+        set_rotation(base.get_submodule(name), rope, projections)
         if rope is not None:
-            report.changed[f"layers.{index}.attention"] = "rotates queries and keys by row and column"
-    if rope is None:
-        restore(base)
-    else:
-        override(base, PassesGrid)
+            report.changed[name] = "rotates queries and keys by row and column"
+    restore(base)
+    send_positions(base, wanted=rope is not None)
+    if rope is not None:
+        add_mixin(base, PassesGrid)
     stored.write(config, {"encoding": stored.to_plain(encoding)} if encoding else {})
 
 
-def _grid(embeddings: Any, image_size: Any) -> tuple[int, int]:
+def _grid(embeddings: Any, image_size: Any = None) -> tuple[int, int]:
+    image_size = image_size or embeddings.patch_embeddings.image_size
     patch = embeddings.patch_embeddings.patch_size
     return image_size[0] // patch[0], image_size[1] // patch[1]
 
 
 def _learned_table(embeddings: Any, choice: Choice, report: Report) -> LearnedGridEmbedding:
-    old, present = embeddings.position_embeddings, _grid(embeddings, embeddings.image_size)
+    old, present = embeddings.position_embeddings, _grid(embeddings)
     grid = present if choice.length is None else choice.length
     if not isinstance(grid, tuple | list) or len(grid) != 2:
         raise ValueError(f"length={grid!r} must be the (rows, columns) of patches for a ViT, now {present}")

@@ -5,10 +5,10 @@ from typing import Any
 from torch import nn
 
 from torch_rope.encodings import PositionEncoding
-from torch_rope.integrations import stored
+from torch_rope.integrations.changing import changing
 from torch_rope.integrations.choice import Choice
 from torch_rope.integrations.editing import all_or_nothing
-from torch_rope.integrations.hf import own_config, pretrained_models, trial_run, whole_model
+from torch_rope.integrations.hf import pretrained_models, whole_model
 from torch_rope.integrations.patching import patch, rotary_modules
 from torch_rope.integrations.report import Report
 from torch_rope.integrations.swap_rotary import swap_rotary
@@ -40,21 +40,15 @@ def swap(
         with all_or_nothing(model):
             swap_torch(model, choice, report)
         return report
-    pretrained = whole_model(model)
-    if choice == Choice("rotary") and rotary_modules(pretrained):
+    if choice == Choice("rotary") and rotary_modules(whole_model(model)):
         return patch(model)
-    with all_or_nothing(model):
-        own_config(model)
+    with changing(model, {"call": "swap", **choice.to_plain()}, report) as pretrained:
         swap_pretrained(pretrained, choice, report)
-        if report.changed:
-            finish(pretrained, report)
     return report
 
 
 def swap_pretrained(model: Any, choice: Choice, report: Report) -> None:
     model_type = model.config.model_type
-    if choice.encoding is not None and choice.kind != "learned":
-        stored.to_plain(choice.encoding)  # refuses what could not be saved
     if model_type in FAMILIES:
         swap_text(model, choice, report)
     elif model_type == "vit":
@@ -68,17 +62,3 @@ def swap_pretrained(model: Any, choice: Choice, report: Report) -> None:
         raise ValueError(f"encoding is {choice.kind}, but a rotary model can only take other rotary settings")
     else:
         swap_rotary(model, choice, report)
-
-
-def finish(model: Any, report: Report) -> None:
-    """The last steps of a change to a transformers model."""
-    if model.main_input_name == "input_ids":
-        trial_run(model)
-    # PEFT writes this name into adapters, whose loader would then bring back the old encoding.
-    model.name_or_path = ""
-    loaders = (
-        "only torch_rope.load_pretrained reads"
-        if stored.needs_our_loader(stored.read(model.config))
-        else "stock transformers reads"
-    )
-    report.notes.append(f"{loaders} what save_pretrained writes")
