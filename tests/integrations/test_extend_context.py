@@ -318,7 +318,11 @@ def test_frequency_methods_are_native(method, parameters, max_length, tmp_path):
 
 @pytest.mark.parametrize(
     ("model_type", "first", "method"),
-    [("llama", None, None), ("llama", RotaryEmbedding(16, interleaved=True), None), ("phi3", None, "yarn")],
+    [
+        ("llama", None, None),
+        ("llama", RotaryEmbedding(16, interleaved=True), None),
+        ("phi3", None, "dynamic"),
+    ],
 )
 def test_what_is_not_native_loads_only_here(model_type, first, method, tmp_path):
     model = short_model(model_type)
@@ -338,6 +342,14 @@ def test_what_is_not_native_loads_only_here(model_type, first, method, tmp_path)
     )
     extend_context(loaded, TRAINED)  # takes off rectified attention, but no scaling that was saved
     assert_close(output(loaded, LONG), output(model, LONG) if method else before)
+
+
+@pytest.mark.parametrize("model_type", ["jetmoe", "cohere2_moe"])
+def test_layers_that_view_their_output_and_configs_that_declare_theta(model_type, tmp_path):
+    model = extended(model_type)
+    model.save_pretrained(tmp_path)
+    expected = output(short_model(model_type), LONG[:, :TRAINED])
+    assert_close(output(load_pretrained(tmp_path), LONG)[:, :TRAINED], expected)
 
 
 def test_a_second_call_replaces_the_first():

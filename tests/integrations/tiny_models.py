@@ -30,7 +30,7 @@ def spelled(settings):
     settings["rope_theta"] = rule.pop("rope_theta", 10_000.0)
     if rule["rope_type"] == "longrope":
         settings["original_max_position_embeddings"] = rule.pop("original_max_position_embeddings")
-    return settings | {"rope_scaling": rule}
+    return settings | {"rope_scaling": None if rule == {"rope_type": "default"} else rule}
 
 
 def gpt2(**settings):

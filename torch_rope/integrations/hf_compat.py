@@ -70,6 +70,13 @@ def set_rope_parameters(config: Any, rope: dict[str, Any]) -> None:
         config.update(_legacy_keys(rope, config.to_dict()))
 
 
+def saved_and_loaded(config: Any) -> Any:
+    """The config as it would come back from a file. Raises if its class would reject it on the way."""
+    if hasattr(config, "validate"):  # version 5 also checks before it saves
+        config.validate()
+    return type(config).from_dict(config.to_dict())
+
+
 def add_legacy_keys(entries: dict[str, Any], text_config: Any) -> None:
     """Make a config file mean the same to both versions."""
     rope = rope_parameters(text_config)
@@ -77,7 +84,11 @@ def add_legacy_keys(entries: dict[str, Any], text_config: Any) -> None:
         if not has_rope_parameters():
             del section["rope_parameters"]
         elif "rope_theta" in rope and section.get("model_type") == text_config.model_type:
-            section.update(_legacy_keys(rope, section))
+            keys = _legacy_keys(rope, section)
+            # A class that declares this key would reject a file with text there.
+            if isinstance(rope["rope_theta"], str) and hasattr(type(text_config), "rope_theta"):
+                del keys["rope_theta"]
+            section.update(keys)
 
 
 def translate_keys(entries: dict[str, Any], config_class: Any) -> None:

@@ -117,7 +117,8 @@ def rectified_attention(
         return _stock_function(module)(module, q, k, v, mask, **options)
     visibility = Visibility(True, key_padding_mask=key_padding_mask, positions=key_positions)
     scale = q.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
-    return attend(q, k, v, visibility, scale, encoding, options.get("dropout", 0.0)).transpose(1, 2), None
+    out = attend(q, k, v, visibility, scale, encoding, options.get("dropout", 0.0))
+    return out.transpose(1, 2).contiguous(), None  # some layers view it
 
 
 def _stock_function(module: Any) -> Any:

@@ -7,7 +7,7 @@ from torch_rope.encodings import RotaryEmbedding
 from torch_rope.integrations import stored
 from torch_rope.integrations.editing import Unrecognised, override, stock_class
 from torch_rope.integrations.frequency_buffers import watch
-from torch_rope.integrations.hf_compat import rope_parameters
+from torch_rope.integrations.hf_compat import rope_parameters, saved_and_loaded
 from torch_rope.integrations.native_settings import write_settings
 from torch_rope.integrations.patching import (
     install_kernels,
@@ -114,7 +114,7 @@ class RotaryModel:
         candidate, module_class = copy.deepcopy(self.config), stock_class(self.modules[0])
         write_settings(candidate, encoding, stock_width)
         try:
-            reloaded = type(candidate).from_dict(candidate.to_dict())
+            reloaded = saved_and_loaded(candidate)
         except Exception:  # each config class rejects settings with an error of its own
             return False
         try:
