@@ -336,10 +336,8 @@ def test_what_is_not_native_loads_only_here(model_type, first, method, tmp_path)
         type(model).from_pretrained(tmp_path)
     loaded = load_pretrained(tmp_path)
     assert torch.equal(output(loaded, LONG), output(model, LONG))
-    assert (
-        loaded.config.torch_rope == model.config.torch_rope
-        and loaded.config.max_position_embeddings == LENGTH
-    )
+    assert loaded.config.torch_rope == model.config.torch_rope
+    assert loaded.config.max_position_embeddings == (TRAINED if method == "dynamic" else LENGTH)
     extend_context(loaded, TRAINED)  # takes off rectified attention, but no scaling that was saved
     assert_close(output(loaded, LONG), output(model, LONG) if method else before)
 

@@ -47,7 +47,8 @@ def count_kernel_calls():
 @pytest.mark.parametrize("model_type", SPREAD.split())
 def test_same_logits_from_our_kernel(model_type):
     model = causal_lm(model_type, num_hidden_layers=4)
-    if IS_V4 and model_type in ("gptj", "recurrent_gemma", "phimoe"):  # their tables are made in other ways
+    has_module = any("Rotary" in type(module).__name__ for module in model.modules())  # older GPT-J has none
+    if not has_module or (IS_V4 and model_type in ("recurrent_gemma", "phimoe")):
         with pytest.raises(ValueError, match="cannot be patched"):
             patch(model)
         return
