@@ -344,6 +344,8 @@ def test_what_is_not_native_loads_only_here(model_type, first, method, tmp_path)
 
 @pytest.mark.parametrize("model_type", ["jetmoe", "cohere2_moe"])
 def test_layers_that_view_their_output_and_configs_that_declare_theta(model_type, tmp_path):
+    if IS_V4:
+        pytest.skip("in transformers 4, JetMoE has attention code of its own")
     model = extended(model_type)
     model.save_pretrained(tmp_path)
     expected = output(short_model(model_type), LONG[:, :TRAINED])

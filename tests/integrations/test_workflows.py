@@ -73,8 +73,10 @@ def test_a_compiled_stock_layer_is_not_mistaken_for_a_changed_one():
 @pytest.mark.parametrize("name", ["patched", "gpt2"])
 def test_export(name):
     model = changed(name)
-    exported = torch.export.export(model, (TOKENS,), {"use_cache": False})
-    assert_close(exported.module()(TOKENS, use_cache=False).logits, output(model))
+    # On torch 2.6, transformers 4 cannot export the mask that it builds itself.
+    options = {"use_cache": False, "attention_mask": torch.ones(2, 1, 20, 20, dtype=torch.bool).tril()}
+    exported = torch.export.export(model, (TOKENS,), options)
+    assert_close(exported.module()(TOKENS, **options).logits, output(model))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

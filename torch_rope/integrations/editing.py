@@ -32,7 +32,13 @@ class View:
         self._original, self._replaced = original, replaced
 
     def __getattr__(self, name: str) -> Any:
-        return self._replaced[name] if name in self._replaced else getattr(self._original, name)
+        if name in self._replaced:
+            return self._replaced[name]
+        if not hasattr(
+            self._original, name
+        ):  # torch.compile in 2.6 follows only an error that it sees raised
+            raise AttributeError(name)
+        return getattr(self._original, name)
 
 
 def stock_class(module: nn.Module) -> Any:

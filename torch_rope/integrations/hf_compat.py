@@ -146,7 +146,8 @@ def _legacy_longrope(rule: dict[str, Any], max_length: int) -> dict[str, Any]:
 
 def find_cache(*arguments: Any) -> Any:
     """The cache among a layer's arguments, where it has had several names and places."""
-    return next((each for each in arguments if hasattr(each, "get_seq_length")), None)
+    caches = [each for each in arguments if hasattr(each, "get_seq_length")]
+    return caches[0] if caches else None
 
 
 def cached_length(cache: Any, layer: int, cache_position: Tensor | None) -> Any:
@@ -205,7 +206,7 @@ class SendsPositions:
     _argument_names: tuple[str, ...]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        kwargs.update(zip(self._argument_names, args, strict=False))
+        kwargs.update({self._argument_names[index]: each for index, each in enumerate(args)})
         positions = kwargs.pop(GRID_POSITIONS, kwargs.get("position_ids"))
         kwargs["head_mask"] = HeadMask(kwargs.get("head_mask"), positions)
         return super().forward(**kwargs)  # type: ignore[misc]

@@ -64,7 +64,7 @@ class FusedRotation:
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Any, dict[str, Any]]:
         """The first input, the second or None, and all arguments by name."""
-        given = dict(zip(self.parameters[: len(args)], args, strict=True), **kwargs)
+        given = {**{self.parameters[index]: each for index, each in enumerate(args)}, **kwargs}
         return given[self.inputs[0]], given.get(self.inputs[1]) if len(self.inputs) > 1 else None, given
 
     def _cos_sin(self, tables: list[Tensor]) -> CosSin | None:

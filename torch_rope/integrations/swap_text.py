@@ -77,7 +77,7 @@ class AnyLength:
             token_type_ids = torch.zeros(tokens.shape[:2], dtype=torch.long, device=tokens.device)
         if position_ids is None and not hasattr(self, "padding_idx"):  # RoBERTa counts its own
             # The one argument that is left is the length of the cache, under whichever name.
-            cached = next(iter((*args, *kwargs.values())), 0)
+            cached = (*args, *kwargs.values(), 0)[0]
             position_ids = torch.arange(tokens.shape[1], device=tokens.device)[None] + cached
         return super().forward(input_ids, token_type_ids, position_ids, inputs_embeds, *args, **kwargs)  # type: ignore[misc]
 
