@@ -73,15 +73,17 @@ def test_a_compiled_stock_layer_is_not_mistaken_for_a_changed_one():
 @pytest.mark.parametrize("name", ["patched", "gpt2"])
 def test_export(name):
     model = changed(name)
-    exported = torch.export.export(model, (TOKENS,), {"use_cache": False})
-    assert_close(exported.module()(TOKENS, use_cache=False).logits, output(model))
+    # On torch 2.6, transformers 4 cannot export the mask that it builds itself.
+    options = {"use_cache": False, "attention_mask": torch.ones(2, 1, 20, 20, dtype=torch.bool).tril()}
+    exported = torch.export.export(model, (TOKENS,), options)
+    assert_close(exported.module()(TOKENS, **options).logits, output(model))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("name", TEXT)
 def test_checkpointing_with_two_forward_passes_before_backward(name, reentrant):
     def two_passes(model):
-        options = {"labels": TOKENS, "attention_mask": TOKENS > 0, "use_cache": False}
+        options = {"labels": TOKENS, "attention_mask": TOKENS > 0}
         sum(
             model(TOKENS, position_ids=torch.arange(20)[None] * step, **options).loss for step in (1, 3)
         ).backward()
