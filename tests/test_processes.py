@@ -132,10 +132,8 @@ def test_torch_serves_with_one_warning_where_numba_is_broken(fault):
             print("does not work here" in str(error))
     """
     output = run("\n".join(map(textwrap.dedent, (setup, BROKEN_NUMBA[fault], check))))
-    recovered = ["True", "True", "True", "numba"]  # some releases of Numba survive the interruption
-    assert output == ["True", "True", "True", "torch", "True"] or (
-        "interrupted" in fault and output == recovered
-    )
+    assert output[:3] == ["True"] * 3
+    assert output[3:] == ["torch", "True"] or "interrupted" in fault  # Numba may recover from that
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")

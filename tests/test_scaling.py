@@ -122,10 +122,14 @@ RULES = [rule for rule, _ in IN_TRANSFORMERS] + [NTK(8.0)]
 @pytest.mark.parametrize(("rule", "parameters"), IN_TRANSFORMERS)
 def test_agrees_with_transformers(rule, parameters, length):
     transformers = pytest.importorskip("transformers")
+    if parameters["rope_type"] not in transformers.ROPE_INIT_FUNCTIONS:
+        pytest.skip(f"transformers {transformers.__version__} lacks this rule")
     config = transformers.LlamaConfig(
-        head_dim=DIM, max_position_embeddings=ORIGINAL, rope_parameters={"rope_theta": THETA, **parameters}
+        head_dim=DIM, max_position_embeddings=ORIGINAL, rope_theta=THETA, rope_scaling=dict(parameters)
     )
-    frequencies, factor = transformers.ROPE_INIT_FUNCTIONS[parameters["rope_type"]](config, seq_len=length)
+    frequencies, factor = transformers.ROPE_INIT_FUNCTIONS[parameters["rope_type"]](
+        config, "cpu", seq_len=length
+    )
     assert scaled(rule, length) == pytest.approx(frequencies.tolist(), rel=1e-5, abs=0)
     assert rule.table_factor() == pytest.approx(factor)
 

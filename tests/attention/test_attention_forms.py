@@ -77,7 +77,7 @@ def test_latent_attention_matches_deepseek(model_type, q_rank):
         first_k_dense_replace=1,
         num_key_value_heads=4,
         max_position_embeddings=64,
-        rope_parameters=yarn,
+        rope_scaling=yarn,
         **sizes,
     )
     block = tr.LatentAttention.from_config(config)

@@ -133,7 +133,10 @@ def test_sinusoidal_orders_match_marian_and_m2m100(dim):
     marian = pytest.importorskip("transformers.models.marian.modeling_marian")
     m2m = pytest.importorskip("transformers.models.m2m_100.modeling_m2m_100")
     zeros = torch.zeros(20, dim)
-    expected = marian.MarianSinusoidalPositionalEmbedding(20, dim).create_weight()
+    table = marian.MarianSinusoidalPositionalEmbedding(20, dim)
+    expected = (
+        table.create_weight() if hasattr(table, "create_weight") else table._init_weight() or table.weight
+    )
     assert_close(tr.SinusoidalEmbedding(dim, interleaved=False)(zeros), expected)
     expected = m2m.M2M100SinusoidalPositionalEmbedding.get_embedding(22, dim)[2:]
     assert_close(

@@ -20,6 +20,8 @@ def test_every_variant(target):
     result = subprocess.run(
         command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True
     )
+    if "ROCm linker" in result.stderr:
+        pytest.skip("this Triton needs ROCm installed to link")
     assert result.returncode == 0, result.stderr[-4000:]
     for variant, kernels in json.loads(result.stdout.splitlines()[-1]).items():
         assert len(kernels) == 2, (
@@ -28,6 +30,8 @@ def test_every_variant(target):
         if target.startswith("sm"):
             forward, backward = kernels
             assert not any("approx" in instruction for instruction in forward + backward), variant
+            if variant == "halves":  # 128 angles for 128 threads: each is computed once
+                assert forward.count("cvt.rmi.f64") == 1
             stores = [instruction for instruction in forward if instruction.startswith("st")]
             assert stores and all(map(WIDE.search, stores)), variant
             # Positions, frequencies and weights may come in narrow loads; q and k take as many as they store.

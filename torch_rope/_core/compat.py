@@ -42,6 +42,8 @@ TORCH_LIBRARY: str | None = _find("_C.__file__")
 
 # Without these, a mode that records operations could go unnoticed, so no kernel may run.
 _SEES_MODES = bool(_functorch_is_active and _count_dispatch_modes and hasattr(forward_ad, "_current_level"))
+# By version, since trying either would be slow or unsafe: older CPU kernels read past grouped keys.
+CPU_FLASH_TAKES_GROUPS = _TRACES_KNOWN_FACTS = torch.__version__ >= "2.9"
 HAS_AUTOGRAD_IN_OPERATORS = bool(_exclude_key and _DispatchKey)
 
 
@@ -101,6 +103,8 @@ def is_known(fact: bool) -> bool:
     """False where a fact about traced sizes might not hold, so that asking costs no second graph."""
     if is_eager():
         return fact
+    if is_dynamo_compiling() and not _TRACES_KNOWN_FACTS:
+        return False
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(fact)

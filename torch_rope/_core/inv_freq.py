@@ -82,7 +82,7 @@ class InvFreq:
         self.cpu_address = self._values.buffer_info()[0]
         # Text is one constant to torch.compile, where each float would be an input with its own guard.
         self.text = ";".join(
-            (" ".join(map(str, self.shape)), float(factor).hex(), " ".join(map(float.hex, self._values)))
+            (" ".join(map(str, self.shape)), repr(float(factor)), " ".join(map(repr, self._values)))
         )
         self.key: Hashable = self.text if tabled else None
         self._on_device: dict[torch.device, Tensor] = {}
@@ -92,9 +92,7 @@ class InvFreq:
     def from_text(text: str) -> "InvFreq":
         shape, factor, _ = text.split(";")
         with untraced():
-            return InvFreq(
-                _values_in(text, CPU).view([int(size) for size in shape.split()]), float.fromhex(factor)
-            )
+            return InvFreq(_values_in(text, CPU).view([int(size) for size in shape.split()]), float(factor))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _on_device={}, cpu_address=state["_values"].buffer_info()[0])
@@ -156,5 +154,5 @@ class InvFreq:
 
 
 def _values_in(text: str, device: torch.device) -> Tensor:
-    values = [float.fromhex(word) for word in text.split(";")[-1].split()]
+    values = [float(word) for word in text.split(";")[-1].split()]
     return torch.tensor(values, dtype=torch.float64, device=device)

@@ -6,7 +6,6 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from torch_rope._core.compat import can_wait_for, is_eager, is_known
 from torch_rope.attention.padding import padding_last, reorder
@@ -110,6 +109,8 @@ def _attend_block_by_block(
     reach = keys if reach is None else reach
     scores = q.shape[0] * (1 if encoding is None else q.shape[1]) * queries * min(keys, reach + block)
     if torch.is_grad_enabled() and scores > _MAX_SAVED_SCORES:
+        from torch.utils.checkpoint import checkpoint  # slow to import on older releases
+
         attend = partial(checkpoint, attend_block, use_reentrant=False)
     outs = []
     for first, piece in zip(range(keys - queries, keys, block), q.split(block, 2), strict=True):

@@ -4,7 +4,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from torch_rope._core.compat import are_plain, causal_lower_right, cpu_flash_attention, is_eager, needs_grad
+from torch_rope._core.compat import (
+    CPU_FLASH_TAKES_GROUPS,
+    are_plain,
+    causal_lower_right,
+    cpu_flash_attention,
+    is_eager,
+    needs_grad,
+)
 from torch_rope._core.precision import compute_dtype
 from torch_rope.attention.decode import attend_one
 from torch_rope.attention.visibility import band
@@ -27,7 +34,8 @@ def sdpa(
             ..., : v.shape[-1]
         ]
     # On a GPU, only flash attention takes grouped heads as they are.
-    takes_groups = q.is_cpu or (mask is None and q.itemsize == 2 and v.shape[-1] == width <= _MAX_FLASH_WIDTH)
+    flash_on_gpu = mask is None and q.itemsize == 2 and v.shape[-1] == width <= _MAX_FLASH_WIDTH
+    takes_groups = (CPU_FLASH_TAKES_GROUPS or not is_eager()) if q.is_cpu else flash_on_gpu
     regroup = heads != groups and (queries == 1 or not takes_groups)
     # Latent attention's one head of keys is its values too, and is so dtype that a mask costs less than rereading it.
     if causal and queries != keys and (not aligns_lower_right(q) or (regroup and k is v)):
@@ -63,7 +71,7 @@ def sdpa_part(
     mask = None if visible is None else torch.where(visible, q.new_zeros((), dtype=dtype), _HIDDEN)
     if q.shape[2] == 1 and not dropout and (results := attend_one(q, k, v, mask, scale, True)):
         return results
-    if heads != groups and q.shape[2] == 1:
+    if heads != groups and (q.shape[2] == 1 or not CPU_FLASH_TAKES_GROUPS):
         q, mask = _fold(q, mask, groups)
     fused = q.is_cpu and is_eager() and are_plain((q, k, v)) and not needs_grad((q, k, v))
     if cpu_flash_attention and fused and not dropout and v.shape[-1] == q.shape[-1]:

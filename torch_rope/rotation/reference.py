@@ -53,7 +53,7 @@ def rotate_qk(q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, n
     cos, sin = angles.cos_sin(q, q.shape[seq_dim])
     cos_sin = CosSin(cos, -sin if inverse else sin)
 
-    def one(x: Tensor, norm: QKNorm | None) -> Tensor:
+    def one(x: Tensor, norm: "QKNorm | None") -> Tensor:
         heads = heads_first(x, seq_dim).to(cos.dtype)
         if norm is not None:
             heads = normalize(heads, norm.q_weight, norm.q_eps)
