@@ -10,3 +10,19 @@ set_up() {
         touch "$stamp"
     fi
 }
+
+# `run_tests VENV ARGUMENTS`. The workers share cores, so their OpenMP threads must not spin while they wait.
+run_tests() {
+    OMP_WAIT_POLICY=PASSIVE "$1/bin/python" -m pytest --numprocesses 2 --dist worksteal --durations 5 "${@:2}"
+}
+
+# `with_transformers VERSION COMMAND` runs the command with that release ahead of the one in .venv.
+with_transformers() {
+    local folder="$PWD/.venv/transformers-$1"
+    if [ ! -e "$folder/installed" ]; then
+        .venv/bin/python -m pip install --quiet --upgrade --target "$folder" "transformers==$1.*"
+        rm -rf "$folder"/numpy*  # Numba goes with the one in .venv
+        touch "$folder/installed"
+    fi
+    PYTHONPATH="$folder" "${@:2}"
+}

@@ -1,10 +1,13 @@
 #!/usr/bin/env bash
 # Sets up a virtual environment, then runs ruff, mypy and the tests. Arguments go to pytest.
+# With no arguments, the model tests then run again on the oldest supported transformers.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 set_up dev
 .venv/bin/ruff check .
 .venv/bin/ruff format --check .
 .venv/bin/mypy
-# The workers share cores, so their OpenMP threads must not spin while they wait.
-OMP_WAIT_POLICY=PASSIVE .venv/bin/python -m pytest --numprocesses 2 --dist worksteal --durations 5 "$@"
+run_tests .venv "$@"
+if [ $# -eq 0 ]; then
+    with_transformers 4.57 run_tests .venv tests/integrations tests/released
+fi

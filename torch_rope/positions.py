@@ -160,7 +160,11 @@ def shard_positions(
 ) -> Tensor:
     """Give the position, within its document, of each token that `shard_indices` picks.
 
-    It takes the same arguments.
+    Args:
+        cu_seqlens: 0, then the running total of the documents' lengths.
+        rank: This rank's index.
+        world_size: The number of ranks.
+        zigzag: As in `shard_indices`.
 
     Example:
         >>> shard_positions([0, 5, 8], rank=1, world_size=2).tolist()
