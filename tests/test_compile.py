@@ -294,6 +294,11 @@ def test_a_compiled_call_still_names_its_mistake():
 @pytest.mark.parametrize("total", [None, 5])
 @torch._dynamo.config.patch(capture_scalar_outputs=True)  # later releases of torch need no telling
 def test_position_builders_compile(total):
+    if total is None:
+        pytest.importorskip(
+            "torch", "2.9"
+        )  # older compilers cannot sum over a size that they read from a tensor
+
     def build(bounds, mask):
         return (
             tr.positions.packed_positions(bounds, total),

@@ -16,6 +16,7 @@ from torch_rope import positions, scaling
 
 ROOT = Path(__file__).parent.parent
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="torch.distributed is not available")
+FSDP_RUNS_ON_A_CPU = hasattr(torch.cpu.Stream, "record_event")
 
 
 def torchrun(*arguments):
@@ -36,6 +37,7 @@ def test_two_processes_agree_with_one():
     assert torchrun(__file__).count("passed") == 2 * len(CHECKS)
 
 
+@pytest.mark.skipif(not FSDP_RUNS_ON_A_CPU, reason="FSDP2 needs a GPU in this release of torch")
 def test_the_torchrun_example_learns():
     losses = [
         float(line.split()[-1])
@@ -268,7 +270,11 @@ def check_context_parallel_shards(rank, mesh):
         assert_close(gathered, expected)
 
 
-CHECKS = [function for name, function in globals().items() if name.startswith("check_")]
+CHECKS = [
+    function
+    for name, function in globals().items()
+    if name.startswith("check_") and (FSDP_RUNS_ON_A_CPU or "fsdp" not in name)
+]
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")

@@ -12,12 +12,16 @@ import pytest
 import torch_rope
 
 ROOT = Path(__file__).parent.parent
-PAGES = {page.name: page for page in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {
+    page.name: page
+    for page in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+}
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize(
-    "name", [name for name, page in PAGES.items() if name != "api.md" and EXAMPLE.search(page.read_text("utf-8"))]
+    "name",
+    [name for name, page in PAGES.items() if name != "api.md" and EXAMPLE.search(page.read_text("utf-8"))],
 )
 def test_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -56,6 +56,8 @@ def test_transformers_weights_give_the_same_output(model_type, settings):
     ("model_type", "q_rank"), [("deepseek_v3", None), ("deepseek_v3", 12), ("deepseek_v2", 12)]
 )
 def test_latent_attention_matches_deepseek(model_type, q_rank):
+    if model_type == "deepseek_v2":  # 4.57 leaves out the factor that YaRN puts on this model's softmax
+        pytest.importorskip("transformers", "5.0")
     x = torch.randn(2, 80, 32)
     yarn = {
         "rope_type": "yarn",

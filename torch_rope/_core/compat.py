@@ -86,7 +86,17 @@ def is_exporting() -> bool:
         return bool(torch.compiler._is_exporting_flag)
     if hasattr(torch.compiler, "is_exporting"):
         return torch.compiler.is_exporting()
-    return bool(getattr(torch.compiler, "_is_compiling_flag", True))  # torch 2.6 sets it for export alone
+    return _dynamo_is_exporting() if is_dynamo_compiling() else torch.compiler.is_compiling()
+
+
+def _dynamo_is_exporting() -> bool:
+    """For torch 2.6. The mark below makes the compiler run this function, rather than trace it."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return bool(InstructionTranslator.current_tx().export)
+
+
+_dynamo_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def may_call_operators() -> bool:

@@ -57,4 +57,4 @@ def join_ranges(ranges: list[tuple[int, int]], device: torch.device) -> Tensor:
 def _count_with_jumps(total: int, step: int, places: Tensor, jumps: Tensor) -> Tensor:
     """`total` values that go up from 0 by `step`, and by a further jump at each of `places`, from 0 to `total`."""
     steps = places.new_full((total + 1,), step).index_add_(0, places, jumps)
-    return steps.cumsum_(0).sub_(step)[:total]
+    return steps.narrow(0, 0, total).cumsum(0) - step

@@ -260,7 +260,7 @@ class KVCache:
             self._slots.write(self._length, self.key_padding_mask)
 
     def _count(self, extra: int = 0) -> int:
-        return self._stop if self.keep is None else torch.sym_min(self._stop, self.keep + extra)
+        return self._stop if self.keep is None else min(self._stop, self.keep + extra)
 
     def _has_room(self, count: int) -> bool:
         return len(self._buffers) > 0 and self._stop + count <= self._buffers[0].shape[2]

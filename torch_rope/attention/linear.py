@@ -86,7 +86,7 @@ class LinearAttention(SelfAttention):
             cache.check_like([state])
             state = (cache.held() or [state])[0]
         weigh: _Weigh = _weigh_earlier if self.causal and seq != 1 else _weigh_all
-        if tokens.documents is not None and seq:
+        if tokens.documents is not None and seq > 0:
             weigh = partial(_weigh_documents, self.causal, tokens.documents[0])
         numerator, outer_sum = weigh(turned_q, turned_k, v, state[..., :-1])
         denominator, key_sum = weigh(q, k, torch.ones_like(v[..., :1]), state[..., -1:])

@@ -50,7 +50,7 @@ def attend(
     inputs = [q, k, v] if encoding is None else [q, k, v, visibility.positions, *parameters]
     handle = None if encoding is None else encoding._handle
     seed = torch.randint(2**62, (), device=q.device) if dropout else None
-    causal, window, key_padding_mask, documents = visibility[:4]
+    causal, window, key_padding_mask, documents, _, _ = visibility
     out: Tensor = torch.ops.torch_rope.attend.default(
         inputs, key_padding_mask, documents, handle, seed, causal, window, first_head, scale, dropout
     )

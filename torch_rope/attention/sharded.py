@@ -30,7 +30,7 @@ def for_shard(
     """The visibility of this rank's rows, the encoding's parameters as plain tensors, and the rank's first head."""
     rows, heads = spans(q)[:2]
     mask, documents, positions = [
-        None if fact is None else take(fact, {0: rows}, q) for fact in visibility[2:5]
+        None if fact is None else take(fact, {0: rows}, q) for fact in visibility.facts()
     ]
     allowed = None if visibility.allowed is None else take(visibility.allowed, {0: rows, 1: heads}, q)
     parameters = [] if encoding is None else [take(value, {}, q) for value in encoding.parameters()]

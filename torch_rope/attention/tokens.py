@@ -210,7 +210,7 @@ def sequence_lengths(positions: Tensor, visibility: Visibility) -> Tensor:
     if visibility.key_padding_mask is not None:
         ends = ends.where(visibility.key_padding_mask, 1)
     if visibility.documents is None:
-        return ends.amax(-1, keepdim=True) if ends.shape[-1] else ends
+        return ends.amax(-1, keepdim=True) if ends.shape[-1] > 0 else ends
     # Empty documents leave gaps in the ids, so number the documents again.
     index = (visibility.documents.diff(prepend=visibility.documents[:, :1]) != 0).cumsum(-1)
     return ends.scatter_reduce(1, index, ends, "amax", include_self=False).gather(1, index)

@@ -22,9 +22,12 @@ class Visibility(NamedTuple):
     positions: Tensor | None = None
     allowed: Tensor | None = None
 
+    def facts(self) -> tuple[Tensor | None, ...]:
+        return self.key_padding_mask, self.documents, self.positions
+
     def narrow(self, start: int, stop: int, queries: slice = slice(None)) -> "Visibility":
         """For the keys from `start` to `stop`, and those queries."""
-        mask, documents, positions = (None if fact is None else fact[:, start:stop] for fact in self[2:5])
+        mask, documents, positions = (None if fact is None else fact[:, start:stop] for fact in self.facts())
         allowed = None if self.allowed is None else self.allowed[:, :, queries, start:stop]
         return Visibility(self.causal, self.window, mask, documents, positions, allowed)
 

@@ -135,7 +135,7 @@ class Frequencies:
                 return PositionAngles(inv_freq, positions, offset)
         positions = by_axis(resolve_positions(positions, offset, batch, seq, x.device, self.num_axes))
         if length is None and self._rule is not None:
-            length = positions.detach().amax((0, 2)) + 1 if seq else 1
+            length = positions.detach().amax((0, 2)) + 1 if seq > 0 else 1
         return self.cos_sin(positions, length, learned, compute_dtype(x.dtype), unit)
 
     def _inv_freq_for(

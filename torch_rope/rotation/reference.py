@@ -11,15 +11,9 @@ from torch_rope._core.geometry import Geometry
 from torch_rope.rotation.call import QK, QKNorm, Rotation, heads_first, restore_layout
 
 
-def turn(
-    first: Tensor, second: Tensor, cos: Tensor, sin: Tensor, out: tuple[Tensor, Tensor] | None = None
-) -> tuple[Tensor, Tensor]:
-    """(first cos - second sin, first sin + second cos): each pair of channels turns in its own plane."""
-    new_first, new_second = out or (None, None)
-    return (
-        torch.addcmul(torch.mul(first, cos, out=new_first), second, sin, value=-1, out=new_first),
-        torch.addcmul(torch.mul(first, sin, out=new_second), second, cos, out=new_second),
-    )
+def turn(first: Tensor, second: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Each pair of channels turns in its own plane."""
+    return first * cos - second * sin, first * sin + second * cos
 
 
 def rotating_part(x: Tensor, geometry: Geometry) -> Tensor:

@@ -71,7 +71,12 @@ def _rotate_into(out: Tensor, x: Tensor, cos: Tensor, sin: Tensor, geometry: Geo
         source, target = (reference.rotating_part(side, geometry).view(turns.dtype) for side in (x, result))
         torch.mul(source, turns, out=target)
     else:
-        reference.turn(*reference.pairs_of(x, geometry), cos, sin, out=reference.pairs_of(result, geometry))
+        # `reference.turn` with no temporaries.
+        (first, second), (new_first, new_second) = (
+            reference.pairs_of(side, geometry) for side in (x, result)
+        )
+        torch.mul(first, cos, out=new_first).addcmul_(second, sin, value=-1)
+        torch.mul(first, sin, out=new_second).addcmul_(second, cos)
     if result is not out:
         out.copy_(result)
 
