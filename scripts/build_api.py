@@ -29,7 +29,10 @@ STYLE = {
     "inherited_members": False,
 }
 # What attention and the cache say to each other is left out, apart from the interface of `PositionEncoding`.
-INTERNAL = "!^(_|encode_|queries_per_block|is_plain|check_|near_|far_|is_far|claim|held|key_slot|append|slots_|promote_|replace)"
+INTERNAL = (
+    "!^(_|encode_|check_|queries_per_block|is_plain|is_far|near_|far_"
+    "|claim|held|key_slot|append|slots_|promote_|replace)"
+)
 
 
 def reference() -> str:

@@ -134,8 +134,8 @@ class KVCache:
                     f"going on from token {length} needs keys that the sliding window of {self.window} has dropped; "
                     "copy the cache before it moves past that point, or start again"
                 )
-            if self.holds == "sums":
-                self._buffers = []
+            if length == 0 and not self._is_captured():
+                self._buffers, self._slots = [], None
             elif stop < self._shared:
                 self._buffers = [
                     buffer[:, :, :stop] for buffer in self._buffers

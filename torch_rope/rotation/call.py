@@ -66,11 +66,6 @@ class Call(NamedTuple):
 Launch = Callable[[Tensor, Tensor, Tensor, Tensor, Angles, QKNorm | None], Tensor | None]
 
 
-def tensors_of(q: Tensor, k: Tensor | None, angles: Angles, norm: QKNorm | None) -> tuple[Tensor, ...]:
-    tensors = ((q,) if k is None else (q, k)) + angles.tensors()
-    return tensors if norm is None else (*tensors, norm.q_weight, norm.k_weight)
-
-
 def heads_first(x: Tensor, seq_dim: int) -> Tensor:
     """A view of `x` as (batch, heads, seq, head_dim)."""
     if x.ndim == 3:

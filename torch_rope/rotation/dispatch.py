@@ -18,7 +18,7 @@ from torch_rope._core.geometry import Geometry
 from torch_rope._core.precision import compute_dtype
 from torch_rope.rotation import autograd, operator, plan, reference, sharded
 from torch_rope.rotation.backends import choose, forced, preferred
-from torch_rope.rotation.call import QK, QKNorm, Rotation, batch_and_seq, check_call, check_norm, tensors_of
+from torch_rope.rotation.call import QK, QKNorm, Rotation, batch_and_seq, check_call, check_norm
 from torch_rope.rotation.overlap import check_writable
 
 # Up to here, the compiler's own code saves more by fusing and by needing no Python than the kernel gains.
@@ -55,7 +55,9 @@ def rotate(
 def _route(
     q: Tensor, k: Tensor | None, angles: Angles, rotation: Rotation, norm: QKNorm | None, k_out: Tensor | None
 ) -> QK:
-    tensors = tensors_of(q, k, angles, norm)
+    tensors = ((q,) if k is None else (q, k)) + angles.tensors()
+    if norm is not None:
+        tensors += (norm.q_weight, norm.k_weight)
     if is_eager() and are_plain(tensors) and (k is None or k.dtype is q.dtype):
         if needs_grad(tensors):
             return autograd.rotate(q, k, angles, rotation, norm)
