@@ -9,7 +9,7 @@ import torch
 import torch_rope as tr
 from torch_rope import Attention, Rectified, RotaryEmbedding, SinusoidalEmbedding, from_config
 from torch_rope.config import describe
-from torch_rope.config.record import stored_encoding
+from torch_rope.config.record import encoding_from_dict
 from torch_rope.scaling import NTK, Linear, YaRN
 
 MODELS = Path(__file__).parents[1] / "released" / "0.2.0" / "models"
@@ -105,7 +105,7 @@ def test_a_record_that_we_cannot_read(entry, cause):
 
 def test_a_stored_scaling_rule():
     plain = {"kind": "rotary", "head_dim": 8, "scaling": {"rule": "Linear", "factor": 2.0}}
-    assert stored_encoding(plain).scaling == Linear(2.0)
+    assert encoding_from_dict(plain).scaling == Linear(2.0)
 
 
 def test_an_adapter_is_not_taken_for_a_model(tmp_path):

@@ -18,10 +18,9 @@ from torch_rope.cli.plotting import plot_config
 from torch_rope.cli.terminal import printable, table
 from torch_rope.config import presets
 from torch_rope.config.families import STACKS
-from torch_rope.config.record import stored_scaling
+from torch_rope.config.record import METHODS, scaling_from_dict
 from torch_rope.config.values import Values, brief, is_number
-from torch_rope.integrations.context import METHODS
-from torch_rope.integrations.hf import import_transformers
+from torch_rope.integrations.hf_compat import import_transformers
 
 # torch reports memory that it cannot allocate as a RuntimeError.
 _REFUSALS = (ValueError, TypeError, OSError, ImportError, RuntimeError, MemoryError, ArithmeticError)
@@ -78,7 +77,7 @@ def _config_options(arguments: Namespace) -> dict[str, Any]:
         if is_number(value) and value > 0:
             Values(overrides).number(name)  # the range that a file's numbers have, in which nothing overflows
     if overrides.get("scaling") is not None:
-        overrides["scaling"] = stored_scaling(overrides["scaling"])
+        overrides["scaling"] = scaling_from_dict(overrides["scaling"])
     return {name: vars(arguments)[name] for name in ("stack", "revision", "subfolder")} | overrides
 
 

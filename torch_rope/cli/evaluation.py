@@ -13,11 +13,10 @@ from torch_rope._core.checks import check_int
 from torch_rope.cli import terminal
 from torch_rope.cli.files import FilePath, python_reference
 from torch_rope.cli.training import check_device
-from torch_rope.config.record import KEY, read_record
+from torch_rope.config.record import KEY, METHODS, read_record
 from torch_rope.config.source import Token
 from torch_rope.integrations import extend_context, load_pretrained
-from torch_rope.integrations.context import METHODS
-from torch_rope.integrations.hf import import_transformers
+from torch_rope.integrations.hf_compat import import_transformers
 from torch_rope.integrations.perplexity import final_token_loss
 
 _DEFAULT_MULTIPLES = (1, 2, 4)
@@ -72,9 +71,10 @@ def perplexity(
     loaded, tokenizer = _load(
         model, check_device(device), revision=revision, subfolder=subfolder or "", token=token
     )
-    # An extension that the model was saved with is part of it, and shows that it is rotary.
+    # Extending to one token changes nothing, and refuses a model that is not rotary. A saved extension shows
+    # that it is rotary already, and stays: the row "none" is the model as it was saved.
     if "context" not in read_record(getattr(loaded.config, KEY, None)):
-        extend_context(loaded, 1, trained_length=trained_length)  # only refuses a model that is not
+        extend_context(loaded, 1, trained_length=trained_length)
     trained = trained_length or loaded.config.get_text_config().max_position_embeddings
     lengths = lengths or [trained * multiple for multiple in _DEFAULT_MULTIPLES]
     check_int("scored", scored, maximum=lengths[0] - 1)

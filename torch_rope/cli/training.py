@@ -59,7 +59,7 @@ ENCODINGS: dict[str, Callable[[Training], PositionEncoding | None]] = {
 
 
 def check_device(name: str) -> torch.device:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     present = ["cpu"]
     if accelerator is not None:
         present += [

@@ -126,16 +126,20 @@ class Description:
         """The same facts in a form that `json.dumps` takes, with equal layers listed once."""
         summary = {name: value for name, value in vars(self).items() if name != "layers"}
         summary["layers"] = [
-            {"type": layer.type, "indices": indices if self.depth else None, **_plain(layer.recipe)}
+            {"type": layer.type, "indices": indices if self.depth else None, **_recipe_to_dict(layer.recipe)}
             for layer, indices in self.groups()
         ]
         return summary
 
 
-def _plain(recipe: Recipe | None) -> dict[str, Any]:
+def scaling_to_dict(rule: Scaling) -> dict[str, Any]:
+    return {"rule": type(rule).__name__, **vars(rule)}
+
+
+def _recipe_to_dict(recipe: Recipe | None) -> dict[str, Any]:
     recipe = recipe or Recipe("none", {}, {})
     settings = dict(recipe.settings)
     scaling = settings.get("scaling")
     if isinstance(scaling, Scaling):
-        settings["scaling"] = {"rule": type(scaling).__name__, **vars(scaling)}
+        settings["scaling"] = scaling_to_dict(scaling)
     return {**vars(recipe), "settings": settings}

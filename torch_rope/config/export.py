@@ -1,11 +1,10 @@
 """From an encoding to transformers' config keys."""
 
-import math
 from typing import Any
 
 import torch
 
-from torch_rope.config.rope_types import PARTIAL, write_scaling
+from torch_rope.config.rope_types import PARTIAL, legacy_keys, write_fraction, write_scaling
 from torch_rope.encodings import PositionEncoding, RotaryEmbedding
 from torch_rope.positions import mrope_axes
 
@@ -45,17 +44,9 @@ def to_config(encoding: PositionEncoding) -> dict[str, Any]:
         raise ValueError(
             f"rotary_dim={encoding.rotary_dim} and scaling={encoding.scaling} both need {PARTIAL}; {_SAVE_IT}"
         )
-    rope.setdefault(PARTIAL, _fraction(encoding.rotary_dim, encoding.head_dim))
-    on_top = {key: rope[key] for key in ("rope_theta", PARTIAL)}
-    scaling = {key: value for key, value in rope.items() if key not in on_top}
-    return {
-        "head_dim": encoding.head_dim,
-        **on_top,
-        **keys,
-        "rope_scaling": None if scaling == {"rope_type": "default"} else scaling,
-        # This comes last, since `config.update` in version 5 stores both dicts in one attribute.
-        "rope_parameters": rope,
-    }
+    rope.setdefault(PARTIAL, write_fraction(encoding.rotary_dim, encoding.head_dim))
+    # `rope_parameters` comes last, since `config.update` in version 5 stores both dicts in one attribute.
+    return {"head_dim": encoding.head_dim, **keys, **legacy_keys(rope), "rope_parameters": rope}
 
 
 def _check_expressible(rope: RotaryEmbedding) -> None:
@@ -81,12 +72,6 @@ def _check_expressible(rope: RotaryEmbedding) -> None:
             f"the frequencies are learned, axial or listed, and transformers' keys give only those of "
             f"theta={rope.theta:g}; {_SAVE_IT}"
         )
-
-
-def _fraction(rotary_dim: int, head_dim: int) -> float:
-    """transformers rounds the product down, so the quotient must not fall short."""
-    fraction = rotary_dim / head_dim
-    return fraction if int(head_dim * fraction) == rotary_dim else math.nextafter(fraction, 1)
 
 
 def _mrope_keys(axes: tuple[int, ...] | None) -> dict[str, Any]:

@@ -48,6 +48,7 @@ from typing import Any
 
 from torch_rope.config.params_json import read_params
 from torch_rope.config.record import KEY, read_record
+from torch_rope.config.rope_types import NEOX_NAMES
 from torch_rope.config.values import FamilyRow, Values, brief
 
 # For a config that names no family, or one that is not in the table. `identify.py` says when it serves.
@@ -57,7 +58,7 @@ GENERIC: FamilyRow = {
     "reads_partial": True,
     "reads_rotary_dim": True,
     "rules": ["generic"],
-    "aliases": {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"},
+    "aliases": NEOX_NAMES,
     "attention": {"qkv_bias": "attention_bias", "out_bias": "attention_bias", "window": True},
 }
 # Where a composite of an unknown family keeps each tower.

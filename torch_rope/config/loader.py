@@ -12,7 +12,7 @@ from torch_rope.config.families import is_grid, select_stack
 from torch_rope.config.identify import check_format, check_unlisted
 from torch_rope.config.layer_rules import LAYER_RULES
 from torch_rope.config.layers import FULL, LayerPlan, layer_types, plan_layers
-from torch_rope.config.record import is_rectified, rectified_layer, reveal_theta, stored_recipe
+from torch_rope.config.record import is_rectified, recipe_from_dict, rectified_layer, reveal_theta
 from torch_rope.config.rope_dict import gather_rope
 from torch_rope.config.rotary import rotary_recipe
 from torch_rope.config.source import Source, Token, read_source
@@ -137,7 +137,7 @@ def describe_values(values: Values, overrides: Mapping[str, Any]) -> Description
     types = layer_types(values) if kind == "rotary" else None
     plans = _plans(values, types or [FULL])
     if "encoding" in values.record:
-        recipe = stored_recipe(values.record["encoding"], overrides)
+        recipe = recipe_from_dict(values.record["encoding"], overrides)
         layers = [LayerDescription(plan.type, plan.type, recipe if plan.rotates else None) for plan in plans]
     else:
         _check_answerable(values, kind, overrides)

@@ -1,4 +1,4 @@
-"""Read the `torch_rope` entry that `swap` and `extend_context` leave in a config.
+"""The `torch_rope` entry that `swap` and `extend_context` leave in a config.
 
 It beats every other key: those describe the model as it was before the change.
 """
@@ -9,18 +9,18 @@ from typing import Any
 
 from torch_rope import scaling
 from torch_rope.config.build import build, check_overrides
-from torch_rope.config.description import LayerDescription, Recipe
+from torch_rope.config.description import LayerDescription, Recipe, scaling_to_dict
 from torch_rope.config.layers import attention_window
 from torch_rope.config.values import Values, brief
-from torch_rope.encodings import PositionEncoding
+from torch_rope.encodings import PositionEncoding, RotaryEmbedding, SinusoidalEmbedding
 
 KEY = "torch_rope"
 VERSION = 1
-RULES: dict[str, Any] = {
+_RULES: dict[str, Any] = {
     name: rule for name in scaling.__all__ if dataclasses.is_dataclass(rule := getattr(scaling, name))
 }
-_KINDS = ("rotary", "sinusoidal")
-_METHODS = ("rectified", "yarn", "dynamic", "ntk", "linear")
+_KINDS = {RotaryEmbedding: "rotary", SinusoidalEmbedding: "sinusoidal"}
+METHODS = ("rectified", "yarn", "dynamic", "ntk", "linear")
 _LEARNED_NOTE = "the frequencies are learned; these are the initial ones, and the checkpoint has the rest"
 
 
@@ -35,10 +35,10 @@ def read_record(entry: Any) -> dict[str, Any]:
             f"{VERSION}; upgrade torch-rope"
         )
     context = Values(Values(entry).mapping("context"))
-    if context.stated and context.get("method") not in _METHODS:
+    if context.stated and context.get("method") not in METHODS:
         raise ValueError(
             f"the config's {KEY!r} entry has method={brief(context.get('method'))}, and this release reads "
-            f"{', '.join(_METHODS)}; upgrade torch-rope"
+            f"{', '.join(METHODS)}; upgrade torch-rope"
         )
     return {key: value for key, value in entry.items() if key != "version" and value is not None}
 
@@ -47,19 +47,54 @@ def is_rectified(record: Mapping[str, Any]) -> bool:
     return bool(record.get("context", {}).get("method") == "rectified")
 
 
-def stored_encoding(plain: Any) -> PositionEncoding:
+def settings_of(encoding: Any) -> dict[str, Any]:
+    """The arguments that build a rotary or sinusoidal encoding again."""
+    settings = {name: getattr(encoding, name) for name in encoding._settings}
+    if isinstance(encoding, RotaryEmbedding):
+        settings["learnable"] = encoding.learnable
+        if encoding._unscaled != RotaryEmbedding(encoding.rotary_dim, encoding.theta)._unscaled:
+            settings["frequencies"] = encoding._unscaled
+    return settings
+
+
+def encoding_to_dict(encoding: PositionEncoding) -> dict[str, Any]:
+    """A record's `encoding`."""
+    if type(encoding) not in _KINDS:
+        raise TypeError(
+            f"encoding is a {type(encoding).__name__}, which a saved config cannot describe; "
+            "pass a RotaryEmbedding, a SinusoidalEmbedding or a learned table"
+        )
+    entry = {"kind": _KINDS[type(encoding)]} | settings_of(encoding)
+    if rule := entry.get("scaling"):
+        if type(rule) not in _RULES.values():
+            raise TypeError(
+                f"scaling={rule!r} is your own code, which a saved config cannot hold; "
+                "build the encoding with frequencies=rope.frequencies() instead"
+            )
+        entry["scaling"] = scaling_to_dict(rule)
+    return with_lists(entry)
+
+
+def with_lists(value: Any) -> Any:
+    """So that a record equals itself after a trip through JSON."""
+    if isinstance(value, dict):
+        return {key: with_lists(each) for key, each in value.items()}
+    return [with_lists(each) for each in value] if isinstance(value, list | tuple) else value
+
+
+def encoding_from_dict(entry: Any) -> PositionEncoding:
     """Build a record's `encoding`."""
-    return build(stored_recipe(plain, {}))
+    return build(recipe_from_dict(entry, {}))
 
 
-def stored_recipe(plain: Any, overrides: Mapping[str, Any]) -> Recipe:
+def recipe_from_dict(entry: Any, overrides: Mapping[str, Any]) -> Recipe:
     """A record's `encoding`, with the caller's overrides."""
     try:
-        settings = dict(plain)
-        if (kind := settings.pop("kind", None)) not in _KINDS:
-            raise ValueError(f"kind={brief(kind)} must be one of {', '.join(_KINDS)}")
+        settings = dict(entry)
+        if (kind := settings.pop("kind", None)) not in _KINDS.values():
+            raise ValueError(f"kind={brief(kind)} must be one of {', '.join(_KINDS.values())}")
         if settings.get("scaling") is not None:
-            settings["scaling"] = stored_scaling(settings["scaling"])
+            settings["scaling"] = scaling_from_dict(settings["scaling"])
         build(Recipe(kind, settings, {}))  # the constructor has the checks
     except (ValueError, TypeError, OverflowError) as error:
         raise ValueError(f"the config's {KEY!r} entry does not describe an encoding: {error}") from error
@@ -74,16 +109,16 @@ def stored_recipe(plain: Any, overrides: Mapping[str, Any]) -> Recipe:
     return Recipe(kind, {**settings, **overrides}, origins, notes)
 
 
-def stored_scaling(plain: Any) -> scaling.Scaling:
+def scaling_from_dict(entry: Any) -> scaling.Scaling:
     """A rule from its name and arguments.
 
-    >>> stored_scaling({"rule": "Linear", "factor": 2.0})
+    >>> scaling_from_dict({"rule": "Linear", "factor": 2.0})
     Linear(factor=2.0)
     """
-    name = plain.get("rule") if isinstance(plain, Mapping) else None
-    if not isinstance(name, str) or name not in RULES:
-        raise ValueError(f"scaling={brief(plain)} must have a 'rule' that is one of {', '.join(RULES)}")
-    rule: scaling.Scaling = RULES[name](**{key: value for key, value in plain.items() if key != "rule"})
+    name = entry.get("rule") if isinstance(entry, Mapping) else None
+    if not isinstance(name, str) or name not in _RULES:
+        raise ValueError(f"scaling={brief(entry)} must have a 'rule' that is one of {', '.join(_RULES)}")
+    rule: scaling.Scaling = _RULES[name](**{key: value for key, value in entry.items() if key != "rule"})
     return rule
 
 
@@ -99,7 +134,7 @@ def reveal_theta(values: Values) -> None:
 
 
 def rectified_layer(layer: LayerDescription, values: Values) -> LayerDescription:
-    """The layer as `extend_context` left it. One that looks no further than the trained length is plain."""
+    """The layer as `extend_context` left it. One that looks no further than the trained length is entry."""
     context = Values(values.record["context"])
     folding = {"window": context.integer("window"), "start": context.integer("trained_length")}
     reach = attention_window(values, layer.type)

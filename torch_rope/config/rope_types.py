@@ -1,6 +1,7 @@
 """transformers' spelling of each scaling rule, read and written."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch_rope.config.values import Values
@@ -8,12 +9,15 @@ from torch_rope.scaling import NTK, DynamicNTK, Linear, Llama3, LongRoPE, Propor
 
 ORIGINAL_LENGTH, MAX_LENGTH = "original_max_position_embeddings", "max_position_embeddings"
 PARTIAL = "partial_rotary_factor"
+# The keys that transformers 4 keeps at the top level, and GPT-NeoX's names for them.
+NEOX_NAMES = {"rope_theta": "rotary_emb_base", PARTIAL: "rotary_pct"}
 # A rule's other arguments have the same names in a rope dict.
 _RENAMED = {"original_length": ORIGINAL_LENGTH, "fraction": PARTIAL}
 _RULE_KEYS = (
     *("factor", "attention_factor", "beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim"),
     *("short_factor", "long_factor", "short_mscale", "long_mscale"),
 )
+_LLAMA_3_KEYS = ("low_freq_factor", "high_freq_factor")
 
 
 def rope_type(rope: Values, values: Values) -> str:
@@ -37,7 +41,7 @@ def read_scaling(rope: Values, values: Values) -> Scaling | None:
         raise rope.refusal("mscale_all_dim", f"scales the softmax, which only 'yarn' can, not {name!r}")
     if name == "default" and rope.has("rope_type"):
         rope.accept(*_RULE_KEYS)  # a rule that was switched off leaves its keys behind
-    rope.accept("low_freq_factor", "high_freq_factor")  # and so does Llama 3's, when another replaces it
+    rope.accept(*_LLAMA_3_KEYS)  # and so does Llama 3's, when another replaces it
     return _ROPE_TYPES[name][1](rope, values)
 
 
@@ -73,6 +77,29 @@ def write_scaling(rule: Scaling | None, theta: float, rotary_dim: int) -> dict[s
         if longest % 1:
             rope["attention_factor"] = rule.table_factor()
     return {"rope_parameters": rope, **lengths}
+
+
+def without_scaling(rope: Mapping[str, Any]) -> dict[str, Any]:
+    """A rope dict without its rule's arguments. `mscale_all_dim` stays, since the softmax may read it too."""
+    arguments = {*_RULE_KEYS, *_LLAMA_3_KEYS, ORIGINAL_LENGTH, "type", "alpha"} - {"mscale_all_dim"}
+    return {key: value for key, value in rope.items() if key not in arguments}
+
+
+def write_fraction(rotary_dim: int, head_dim: int) -> float:
+    """`partial_rotary_factor`. transformers rounds the product down, so the quotient must not fall short."""
+    fraction = rotary_dim / head_dim
+    return fraction if int(head_dim * fraction) == rotary_dim else math.nextafter(fraction, 1)
+
+
+def legacy_keys(rope: Mapping[str, Any]) -> dict[str, Any]:
+    """`rope_parameters` as transformers 4 spells them."""
+    rule = dict(rope)
+    keys = {name: rule.pop(name) for name in NEOX_NAMES if name in rule}
+    is_plain = rule.keys() <= {"rope_type", "type"} and rule.get("rope_type", rule.get("type")) in (
+        None,
+        "default",
+    )
+    return keys | {"rope_scaling": None if is_plain else rule}
 
 
 def _original_length(rope: Values, values: Values) -> int:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_rope._core.checks import import_extra
+from torch_rope.config.record import KEY, VERSION, read_record
 from torch_rope.integrations import history, stored
 from torch_rope.integrations.editing import add_mixin
 from torch_rope.integrations.hf import parents_of, pretrained_models
@@ -38,7 +39,7 @@ class CarriesChange:
         for config in self.peft_config.values() if files else ():
             if config.base_model_name_or_path == _NOTICE:  # it was loaded from a folder of ours
                 config.base_model_name_or_path = model.name_or_path or None
-                (config.auto_mapping or {}).pop(stored.KEY, None)
+                (config.auto_mapping or {}).pop(KEY, None)
         result = super().save_pretrained(save_directory, *args, **kwargs)  # type: ignore[misc]
         if history.calls(model) and kwargs.get("is_main_process", True):
             for file in filter(Path.exists, files):
@@ -78,10 +79,10 @@ def check_settings(model: Any, needed: dict[str, Any]) -> None:
             )
 
 
-def read_record(entries: dict[str, Any]) -> dict[str, Any]:
+def adapter_record(entries: dict[str, Any]) -> dict[str, Any]:
     """From the entries of an `adapter_config.json`; for an adapter of an unchanged model, only the base."""
-    record = (entries.get("auto_mapping") or {}).get(stored.KEY)
-    return {_BASE: entries.get(_BASE)} if record is None else stored.checked(record)
+    record = (entries.get("auto_mapping") or {}).get(KEY)
+    return {_BASE: entries.get(_BASE)} if record is None else read_record(record)
 
 
 def follow_wrappers(model: nn.Module) -> None:
@@ -99,7 +100,7 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> N
         return
     for model in (child, getattr(child, "model", None)):  # a tuner stands between a PEFT model and its base
         config = None if model is None else vars(model).get("config")
-        if isinstance(config, stored.SavesForAnyLoader) or hasattr(config, stored.KEY):
+        if isinstance(config, stored.SavesForAnyLoader) or hasattr(config, KEY):
             add_mixin(parent if hasattr(type(parent), "save_pretrained") else model, CarriesChange)
             return
 
@@ -126,7 +127,7 @@ def _add_change(saver: Any, file: Path, state_dict: dict[str, Tensor]) -> None:
     weights_file = max(file.parent.glob(f"{_WEIGHTS_STEM}.*"), key=lambda each: each.stat().st_mtime_ns)
     _add_tensors(saver, weights_file, settings, state_dict)
     record = {
-        "version": stored.VERSION,
+        "version": VERSION,
         _BASE: entries[_BASE],
         "architecture": type(model).__name__,
         "num_labels": model.config.num_labels,
@@ -135,7 +136,7 @@ def _add_change(saver: Any, file: Path, state_dict: dict[str, Tensor]) -> None:
         "settings": settings,
     }
     # The one entry that PEFT leaves free; it warns about any new one.
-    entries |= {"auto_mapping": {**(entries.get("auto_mapping") or {}), stored.KEY: record}, _BASE: _NOTICE}
+    entries |= {"auto_mapping": {**(entries.get("auto_mapping") or {}), KEY: record}, _BASE: _NOTICE}
     file.write_text(json.dumps(entries, indent=2), "utf-8")
 
 

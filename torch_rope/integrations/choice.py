@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from torch_rope.config.record import encoding_to_dict
 from torch_rope.encodings import (
     LearnedEmbedding,
     LearnedGridEmbedding,
@@ -10,7 +11,6 @@ from torch_rope.encodings import (
     RotaryEmbedding,
     SinusoidalEmbedding,
 )
-from torch_rope.integrations import stored
 
 _KINDS: dict[str, Any] = {
     "rotary": RotaryEmbedding,
@@ -51,12 +51,20 @@ class Choice:
             raise ValueError(f"resize={resize!r} must be 'extend' or 'interpolate'")
         return cls(kind, None if named else encoding, length, resize)
 
-    def to_plain(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         """Arguments of `swap` that give a model this shape, as JSON holds them. Weights are left out."""
         if self.kind != "learned":
-            return {"encoding": self.kind if self.encoding is None else stored.to_plain(self.encoding)}
+            return {"encoding": self.kind if self.encoding is None else encoding_to_dict(self.encoding)}
         given = getattr(self.encoding, "grid", None) or getattr(self.encoding, "max_positions", None)
         return {"encoding": self.kind, "length": given or self.length}
+
+    def computed(self, dim: int, head_dim: int, num_axes: int = 1) -> RotaryEmbedding | SinusoidalEmbedding:
+        """The user's rotary or sinusoidal encoding, or the usual one of that kind."""
+        if self.encoding is not None:
+            return self.encoding
+        if self.kind == "sinusoidal":
+            return SinusoidalEmbedding(dim, num_axes=num_axes)
+        return RotaryEmbedding(head_dim) if num_axes == 1 else RotaryEmbedding.axial(head_dim, num_axes)
 
     def check_fits(self, dim: int, head_dim: int, num_axes: int = 1) -> None:
         if self.encoding is None:

@@ -6,6 +6,7 @@ from torch import nn
 
 from torch_rope import scaling
 from torch_rope._core.checks import check_int
+from torch_rope.config.record import METHODS, settings_of
 from torch_rope.encodings import RotaryEmbedding
 from torch_rope.integrations import history, stored
 from torch_rope.integrations.changing import changing
@@ -14,8 +15,6 @@ from torch_rope.integrations.patching import LENGTH_NOTE, probing_mode
 from torch_rope.integrations.rectify import rectify
 from torch_rope.integrations.report import Report
 from torch_rope.integrations.rotary_model import RotaryModel
-
-METHODS = ("rectified", "yarn", "dynamic", "ntk", "linear")
 
 
 def extend_context(
@@ -118,7 +117,7 @@ def _working_length(rope: RotaryEmbedding, claimed: int) -> int:
 def _scale(
     rotary: RotaryModel, rope: RotaryEmbedding, method: str, length: int, trained: int, report: Report
 ) -> None:
-    if rope.scaling is not None or rotary.tables.measured or rope.learned_frequencies is not None:
+    if rope.scaling is not None or rotary.tables.measured or rope.learnable:
         instead = "" if rope.reads_length or rope.num_axes > 1 else "use method='rectified', or "
         raise ValueError(
             f"method={method!r} scales plain frequencies, and this model has {rope}; "
@@ -148,4 +147,4 @@ def _set_max_length(config: Any, rope: RotaryEmbedding, length: int) -> None:
 
 
 def _changed(rope: RotaryEmbedding, **changes: Any) -> RotaryEmbedding:
-    return RotaryEmbedding(**stored.settings_of(rope) | changes)
+    return RotaryEmbedding(**settings_of(rope) | changes)

@@ -34,9 +34,8 @@ class View:
     def __getattr__(self, name: str) -> Any:
         if name in self._replaced:
             return self._replaced[name]
-        if not hasattr(
-            self._original, name
-        ):  # torch.compile in 2.6 follows only an error that it sees raised
+        # torch.compile in 2.6 follows only an error that it sees raised.
+        if not hasattr(self._original, name):
             raise AttributeError(name)
         return getattr(self._original, name)
 

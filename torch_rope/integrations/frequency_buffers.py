@@ -17,7 +17,7 @@ _ATTRIBUTES = ("attention_scaling", "inv_freq")
 _HALF, _BFLOAT = torch.float16, torch.bfloat16
 
 
-def holds(actual: Any, expected: Any) -> Tensor | bool:
+def matches(actual: Any, expected: Any) -> Tensor | bool:
     """Whether a value is the expected one, or what casts have made of it."""
     if not isinstance(actual, Tensor) or not isinstance(expected, Tensor):
         return type(actual) is type(expected) and actual == expected
@@ -37,7 +37,7 @@ def holds(actual: Any, expected: Any) -> Tensor | bool:
     )
 
 
-def watch(module: Any, fresh: nn.Module) -> bool:
+def watch_buffers(module: Any, fresh: nn.Module) -> bool:
     """Keep what a fresh module makes its tables from, to compare with later. Raises if someone chose others.
 
     Returns whether the module's own values were rounded or unset.
@@ -47,9 +47,9 @@ def watch(module: Any, fresh: nn.Module) -> bool:
     kept, unset, drifted = {}, {}, False
     for name, expected in values.items():
         actual: Any = getattr(module, name, None)
-        is_real = isinstance(actual, Tensor) and not actual.is_meta
-        if holds(actual, expected):
-            drifted |= is_real and not torch.equal(actual.to(expected), expected)
+        has_values = isinstance(actual, Tensor) and not actual.is_meta
+        if matches(actual, expected):
+            drifted |= has_values and not torch.equal(actual.to(expected), expected)
         elif "original" not in name and _followed_a_long_call(module):
             continue
         elif _is_unset(actual, expected, getattr(module, _twin(name), None)):
@@ -58,7 +58,7 @@ def watch(module: Any, fresh: nn.Module) -> bool:
             raise Unrecognised(
                 f"its {name} is not the one that its config gives; put the change in the config"
             )
-        kept[name] = expected.to(actual.device) if is_real else expected
+        kept[name] = expected.to(actual.device) if has_values else expected
     for name, value in (unset | {"_stock_values": kept}).items():
         setattr(module, name, value)
     return drifted or bool(unset)
@@ -82,7 +82,7 @@ def _is_unset(actual: Any, expected: Any, twin: Any) -> bool:
     """Memory as `to_empty` leaves it. An edit spares the twin, or some values, or keeps them falling."""
     if not isinstance(actual, Tensor) or actual.shape != expected.shape or actual.requires_grad:
         return False
-    if twin is actual or (isinstance(twin, Tensor) and not twin.is_meta and holds(twin, expected)):
+    if twin is actual or (isinstance(twin, Tensor) and not twin.is_meta and matches(twin, expected)):
         return False
     values, expected = actual.to(expected).flatten(), expected.flatten()
     falls = values[0] > 1e-20 and (values >= 0).all() and (values.diff() <= 0).all()
@@ -97,7 +97,7 @@ class WatchesBuffers:
     def check_unedited(self) -> None:
         for name, expected in self._stock_values.items():
             require(
-                holds(getattr(self, name, None), expected),
+                matches(getattr(self, name, None), expected),
                 f"{name} of {type(self).__name__} was changed after patch, whose exact tables follow the "
                 "config; call unpatch before changing it, or give swap an encoding with those frequencies",
             )
@@ -105,11 +105,11 @@ class WatchesBuffers:
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         """Values that were right stay right through `to_empty`, which would look like an edit."""
         values: Any = self._stock_values
-        intact = [name for name, each in values.items() if holds(getattr(self, name, None), each)]
+        intact = [name for name, each in values.items() if matches(getattr(self, name, None), each)]
         super()._apply(*args, **kwargs)  # type: ignore[misc]
         for name in intact:
             if isinstance(actual := getattr(self, name), Tensor) and not actual.is_meta:
                 values[name] = values[name].to(actual.device)
-                if not holds(actual, values[name]):
+                if not matches(actual, values[name]):
                     setattr(self, name, values[name].to(actual, copy=True))
         return self

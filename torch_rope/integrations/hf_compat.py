@@ -15,12 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from torch_rope._core.checks import import_extra
+from torch_rope.config.rope_types import MAX_LENGTH, NEOX_NAMES, ORIGINAL_LENGTH, PARTIAL, legacy_keys
 from torch_rope.integrations.editing import add_mixin, override, stock_class
 
 OLDEST_VERSION = (4, 57)
-ORIGINAL_LENGTH = "original_max_position_embeddings"
 GRID_POSITIONS = "grid_positions"  # the keyword under which a vision model passes them down
-_NEOX_KEYS = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
 
 
 def import_transformers() -> ModuleType:
@@ -51,8 +50,8 @@ def rope_parameters(config: Any) -> dict[str, Any]:
         return {}
     rope = dict(getattr(config, "rope_scaling", None) or {}, rope_theta=config.rope_theta)
     rope.setdefault("rope_type", rope.get("type", "default"))
-    if hasattr(config, "partial_rotary_factor"):
-        rope["partial_rotary_factor"] = config.partial_rotary_factor
+    if hasattr(config, PARTIAL):
+        rope[PARTIAL] = getattr(config, PARTIAL)
     if rope["rope_type"] == "yarn":
         rope.setdefault(ORIGINAL_LENGTH, config.max_position_embeddings)
     if rope["rope_type"] == "longrope":  # version 4 reads this length at the top, and derives the factor
@@ -67,7 +66,7 @@ def set_rope_parameters(config: Any, rope: dict[str, Any]) -> None:
         config.rope_parameters = rope
     else:
         vars(config).pop("rope_parameters", None)  # from a file of version 5, and now out of date
-        config.update(_legacy_keys(rope, config.to_dict()))
+        config.update(_legacy_keys_for(rope, config.to_dict()))
 
 
 def saved_and_loaded(config: Any) -> Any:
@@ -84,7 +83,7 @@ def add_legacy_keys(entries: dict[str, Any], text_config: Any) -> None:
         if not has_rope_parameters():
             del section["rope_parameters"]
         elif "rope_theta" in rope and section.get("model_type") == text_config.model_type:
-            keys = _legacy_keys(rope, section)
+            keys = _legacy_keys_for(rope, section)
             # A class that declares this key would reject a file with text there.
             if isinstance(rope["rope_theta"], str) and hasattr(type(text_config), "rope_theta"):
                 del keys["rope_theta"]
@@ -101,13 +100,13 @@ def translate_keys(entries: dict[str, Any], config_class: Any) -> None:
         if not rope:
             continue
         if "rope_theta" not in rope or (
-            section is entries and not accepted & {"rope_theta", "rotary_emb_base"}
+            section is entries and not accepted & {"rope_theta", NEOX_NAMES["rope_theta"]}
         ):
             raise ValueError(
                 f"the config has rope_parameters={rope}, which transformers 4 cannot hold for a "
                 f"{config_class.model_type!r} model; load it with transformers 5"
             )
-        section.update(_legacy_keys(rope, section))
+        section.update(_legacy_keys_for(rope, section))
 
 
 def _sections(entries: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -119,18 +118,17 @@ def _sections(entries: dict[str, Any]) -> Iterator[dict[str, Any]]:
             yield from _sections(value)
 
 
-def _legacy_keys(rope: dict[str, Any], present: Mapping[str, Any]) -> dict[str, Any]:
-    rule = dict(rope)
-    keys = {name: rule.pop(name) for name in _NEOX_KEYS if name in rule}
+def _legacy_keys_for(rope: dict[str, Any], present: Mapping[str, Any]) -> dict[str, Any]:
+    """With what the config's family and its rule need besides."""
+    keys = legacy_keys(rope)
     if present.get("model_type", "").startswith("gpt_neox"):
-        keys |= {_NEOX_KEYS[name]: value for name, value in keys.items()}
-    kind = rule.get("rope_type", rule.get("type", "default"))
-    if ORIGINAL_LENGTH in rule and (kind == "longrope" or ORIGINAL_LENGTH in present):
-        keys[ORIGINAL_LENGTH] = rule[ORIGINAL_LENGTH]
-    if kind == "longrope":
-        rule = _legacy_longrope(rule, present["max_position_embeddings"])
-    is_plain = kind == "default" and not rule.keys() - {"rope_type", "type"}
-    return keys | {"rope_scaling": None if is_plain else rule}
+        keys |= {neox: keys[name] for name, neox in NEOX_NAMES.items() if name in keys}
+    is_longrope = rope.get("rope_type", rope.get("type")) == "longrope"
+    if ORIGINAL_LENGTH in rope and (is_longrope or ORIGINAL_LENGTH in present):
+        keys[ORIGINAL_LENGTH] = rope[ORIGINAL_LENGTH]
+    if is_longrope:
+        keys["rope_scaling"] = _legacy_longrope(keys["rope_scaling"], present[MAX_LENGTH])
+    return keys
 
 
 def _legacy_longrope(rule: dict[str, Any], max_length: int) -> dict[str, Any]:

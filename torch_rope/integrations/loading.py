@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from torch_rope._core.checks import import_extra
+from torch_rope.config.record import encoding_from_dict, is_rectified
 from torch_rope.integrations import adapters, history, stored
 from torch_rope.integrations.choice import Choice
 from torch_rope.integrations.context import extend, extend_context
@@ -61,7 +62,7 @@ def _load_model(folder: Any, model_class: Any, options: dict[str, Any]) -> Any:
         delattr(options["config"], stored.WEIGHTS_KEY)
     loaded = _stand_in(_architecture(config, model_class), record).from_pretrained(folder, **options)
     model = loaded[0] if options.get("output_loading_info") else loaded
-    if stored.is_rectified(record):  # it is checked by a trial run, which needs the weights
+    if is_rectified(record):  # it is checked by a trial run, which needs the weights
         extend(model, record["context"], Report(""))
     stored.hide_theta(model.config)
     with suppress(ValueError):  # a model that cannot be patched is right as it is
@@ -72,11 +73,11 @@ def _load_model(folder: Any, model_class: Any, options: dict[str, Any]) -> Any:
 def _load_adapter(folder: str, file: Path, model_class: Any, options: dict[str, Any]) -> Any:
     peft, transformers = import_extra("peft", "dev"), import_transformers()
     entries = json.loads(file.read_bytes())
-    record = adapters.read_record(entries)
+    record = adapters.adapter_record(entries)
     peft_options = _picked(options, (*_HUB_OPTIONS, *_PEFT_OPTIONS))
     options = {key: value for key, value in options.items() if key not in _PEFT_OPTIONS}
     options |= {"subfolder": "", "revision": entries.get("revision") or "main"}
-    base = record["base_model_name_or_path"]
+    base = record.get("base_model_name_or_path")
     if not base:
         raise ValueError(
             f"the adapter in {folder!r} names no base model; save the changed base too, and call "
@@ -92,7 +93,7 @@ def _load_adapter(folder: str, file: Path, model_class: Any, options: dict[str, 
     model = loaded[0] if options.get("output_loading_info") else loaded
     if "changes" in record:
         _repeat_changes(model, record)
-        if record["vocab_size"] != getattr(model.config.get_text_config(), "vocab_size", None):
+        if record.get("vocab_size") != getattr(model.config.get_text_config(), "vocab_size", None):
             model.resize_token_embeddings(record["vocab_size"], mean_resizing=False)
     wrapped = peft.PeftModel.from_pretrained(model, folder, **peft_options)
     return (wrapped, loaded[1]) if options.get("output_loading_info") else wrapped
@@ -107,7 +108,7 @@ def _repeat_changes(model: Any, record: dict[str, Any]) -> None:
             named = change["encoding"]
             swap(
                 model,
-                named if isinstance(named, str) else stored.from_plain(named),
+                named if isinstance(named, str) else encoding_from_dict(named),
                 length=change.get("length"),
             )
         else:
@@ -151,7 +152,7 @@ def _stand_in(architecture: Any, record: dict[str, Any]) -> Any:
         stored.write(config, {})
         model = architecture(config, *args, **kwargs)
         if "encoding" in record:
-            swap_pretrained(model, Choice.checked(stored.from_plain(record["encoding"])), Report(""))
+            swap_pretrained(model, Choice.checked(encoding_from_dict(record["encoding"])), Report(""))
         stored.write(model.config, record)
         add_mixin(model.config, stored.SavesForAnyLoader)
         stored.reveal_theta(model.config)  # from_pretrained goes on to fill the stock buffers from it

@@ -19,7 +19,7 @@ from torch_rope.integrations.editing import (
     restore,
     stock_class,
 )
-from torch_rope.integrations.frequency_buffers import watch
+from torch_rope.integrations.frequency_buffers import watch_buffers
 from torch_rope.integrations.hf import pretrained_models
 from torch_rope.integrations.probing import build_stock, identify
 from torch_rope.integrations.report import Report
@@ -104,7 +104,7 @@ def install_tables(model: nn.Module, report: Report) -> None:
             else:
                 _check_unmodified(module)
                 tables = identify(module, config)
-                if watch(module, build_stock(stock_class(module), config)):
+                if watch_buffers(module, build_stock(stock_class(module), config)):
                     report.notes.append(
                         f"the buffers of {name} were rounded or unset; the tables follow its config"
                     )

@@ -9,11 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from torch_rope.config import describe
+from torch_rope.config.rope_types import MAX_LENGTH, ORIGINAL_LENGTH, PARTIAL
 from torch_rope.encodings import RotaryEmbedding
 from torch_rope.integrations.editing import Unrecognised, stock_class
 from torch_rope.integrations.frequency_buffers import FREQUENCY_TOLERANCE
-from torch_rope.integrations.hf_compat import ORIGINAL_LENGTH, rope_parameters
-from torch_rope.integrations.rotary_tables import EVERY_LAYER, REAL_LAYOUTS, ExactTables, Form, gather, spread
+from torch_rope.integrations.hf_compat import rope_parameters
+from torch_rope.integrations.rotary_tables import (
+    EVERY_LAYER,
+    REAL_LAYOUTS,
+    ExactTables,
+    Form,
+    from_layout,
+    to_layout,
+)
 
 TABLE_TOLERANCE = 1e-4  # at the small positions of the probes
 
@@ -111,7 +119,7 @@ class StockTables:
         # One step along each axis, then the origin, then the token that sets the length.
         ends = torch.tensor([0, length - 1]).expand(count, 2)
         tables = self._call(self._shaped(torch.cat((torch.eye(count).long(), ends), 1)))
-        cos_sin = gather(tables[::-1] if self.form.sine_first else tables, self.form.layout)
+        cos_sin = from_layout(tables[::-1] if self.form.sine_first else tables, self.form.layout)
         cos, sin = (each.flatten(0, -2).double() for each in cos_sin)
         steps = torch.atan2(sin, cos)[:count]
         axes = steps.abs().argmax(0).tolist() if count > 1 else None
@@ -119,7 +127,7 @@ class StockTables:
 
     def _lengths(self) -> list[int]:
         rope = self._rope_parameters()
-        named = (getattr(self._config, "max_position_embeddings", None), rope.get(ORIGINAL_LENGTH))
+        named = (getattr(self._config, MAX_LENGTH, None), rope.get(ORIGINAL_LENGTH))
         return [
             2,
             *(n for length in named if isinstance(length, int) for n in (length, length + 1, 3 * length)),
@@ -134,11 +142,11 @@ class StockTables:
         transformers classes do, and the best guess for a family that we do not know."""
         rope = {key: value for key, value in self._rope_parameters().items() if "mrope" not in key}
         if rope.get("rope_type") != "proportional":
-            rope.pop("partial_rotary_factor", None)
+            rope.pop(PARTIAL, None)
         plain = {
             "model_type": "llama",
             "head_dim": width,
-            "max_position_embeddings": getattr(self._config, "max_position_embeddings", None),
+            MAX_LENGTH: getattr(self._config, MAX_LENGTH, None),
             "rope_parameters": rope,
         }
         for source in (self._config, plain):
@@ -148,11 +156,7 @@ class StockTables:
                 continue
             for recipe in recipes:
                 if recipe is not None and recipe.kind == "rotary":
-                    yield {
-                        name: recipe.settings[name]
-                        for name in ("theta", "scaling")
-                        if name in recipe.settings
-                    }
+                    yield {key: each for key, each in recipe.settings.items() if key in ("theta", "scaling")}
 
 
 def build_stock(module_class: type[nn.Module], config: Any) -> nn.Module:
@@ -167,4 +171,4 @@ def _as_tuple(tables: Any) -> tuple[Tensor, ...]:
 
 
 def _has_layout(tables: tuple[Tensor, ...], layout: Any) -> bool:
-    return all(map(torch.equal, spread(gather(tables, layout), layout), tables))
+    return all(map(torch.equal, to_layout(from_layout(tables, layout), layout), tables))

@@ -27,7 +27,7 @@ _POSITION_BYTES = 8
 _SCORE_OPTIONS = ("head_mask", "position_bias", "softcap", "s_aux")
 
 
-class Call:
+class LayerCall:
     """What a layer was called with and does not pass on to its attention function."""
 
     def __init__(self, cache: Any, arguments: dict[str, Any]) -> None:
@@ -49,7 +49,7 @@ class DefersCaching:
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         cache = hf_compat.find_cache(*args, *kwargs.values())
-        call = Call(cache, kwargs)
+        call = LayerCall(cache, kwargs)
         if cache is not None:
             idle = View(cache, {"update": call.defer})
             args = tuple(idle if each is cache else each for each in args)
@@ -93,7 +93,7 @@ def rectified_attention(
     v: Tensor,
     attention_mask: Tensor | None,
     *,
-    rectified_call: Call,
+    rectified_call: LayerCall,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Every check comes before the cache is updated, so that a refused call leaves it as it was."""
@@ -126,7 +126,7 @@ def _stock_function(module: Any) -> Any:
     return scope[REGISTRY]["sdpa"] if implementation == "sdpa" else scope[EAGER]
 
 
-def _check_tables(module: Any, call: Call) -> None:
+def _check_tables(module: Any, call: LayerCall) -> None:
     """Rectified attention rotates by itself, so it would miss what a hook did to the model's tables."""
     if call.tables is None or len(module.rectified) < 2:
         return
@@ -171,7 +171,7 @@ def _check_call(module: Any, mask: Tensor | None, queries: int, keys: int, optio
     return None if can_wait_for(key_padding_mask) and key_padding_mask.all() else key_padding_mask
 
 
-def _cached_length(call: Call, k: Tensor) -> int:
+def _cached_length(call: LayerCall, k: Tensor) -> int:
     cache, layer = call.cache, call.layer
     if cache is None:
         return 0
@@ -187,7 +187,7 @@ def _cached_length(call: Call, k: Tensor) -> int:
     return int(hf_compat.cached_length(cache, layer, call.cache_position))
 
 
-def _update(call: Call, k: Tensor, v: Tensor, keys: int) -> tuple[Tensor, Tensor, Tensor]:
+def _update(call: LayerCall, k: Tensor, v: Tensor, keys: int) -> tuple[Tensor, Tensor, Tensor]:
     """All keys and values so far, and their positions.
 
     transformers' caches hold no positions, so each key carries its own in a few more channels, a byte each,

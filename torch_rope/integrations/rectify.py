@@ -36,11 +36,11 @@ class AttentionInputs(NamedTuple):
 
 
 def rectify(
-    rotary: RotaryModel, rope: RotaryEmbedding, near: int, trained: int, length: int, report: Report
+    rotary: RotaryModel, rope: RotaryEmbedding, window: int, trained: int, length: int, report: Report
 ) -> None:
-    """Past `trained` tokens, distances above `near` count as `near`."""
+    """Past `trained` tokens, distances above `window` count as `window`."""
     try:
-        _rectify(rotary, rope, near, trained, length, report)
+        _rectify(rotary, rope, window, trained, length, report)
     except Unrecognised as refusal:
         is_plain = rope.scaling is None and not rope.learnable and not rotary.tables.measured
         fix = (
@@ -57,21 +57,21 @@ def rectify(
 
 
 def _rectify(
-    rotary: RotaryModel, rope: RotaryEmbedding, near: int, trained: int, length: int, report: Report
+    rotary: RotaryModel, rope: RotaryEmbedding, window: int, trained: int, length: int, report: Report
 ) -> None:
     if rope.reads_length or rope.num_axes > 1:
         raise _refusal("the model", "its frequencies depend on the length, or it has several position axes")
-    encoding = Rectified(rope, near, start=trained)
+    encoding = Rectified(rope, window, start=trained)
     rotated, unrotated = _observe(rotary, rotate=True), _observe(rotary, rotate=False)
     for name, (attention, rotations) in rotary.attentions.items():
-        window = _window(rotary.config, attention, rotated[name])
+        reach = _sliding_window(rotary.config, attention, rotated[name])
         if torch.equal(rotated[name].q, unrotated[name].q):
             report.left[name] = "it uses no positions"
-        elif window is not None and window <= trained:
-            report.left[name] = f"its window of {window:,} tokens is within the trained length"
-        elif window is not None and window < length:
+        elif reach is not None and reach <= trained:
+            report.left[name] = f"its window of {reach:,} tokens is within the trained length"
+        elif reach is not None and reach < length:
             raise _refusal(
-                name, f"its window of {window:,} tokens lies between the trained and the new length"
+                name, f"its window of {reach:,} tokens lies between the trained and the new length"
             )
         else:
             _check_plain(name, attention, rope, rotated[name], unrotated[name])
@@ -107,7 +107,7 @@ def _record(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, *
     return v.repeat_interleave(q.shape[1] // v.shape[1], 1).transpose(1, 2).contiguous(), None
 
 
-def _window(config: Any, attention: Any, inputs: AttentionInputs) -> int | None:
+def _sliding_window(config: Any, attention: Any, inputs: AttentionInputs) -> int | None:
     """The furthest that a layer looks back. Some layers leave that to their mask."""
     types = getattr(config, "layer_types", None)
     layer_type = types[attention.layer_idx] if types else None

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch_rope._core.angles import CosSin
 from torch_rope.encodings import RotaryEmbedding
 from torch_rope.integrations.editing import Unrecognised
-from torch_rope.integrations.rotary_tables import REAL_LAYOUTS, TableLayout, gather, origin_of, spread
+from torch_rope.integrations.rotary_tables import REAL_LAYOUTS, TableLayout, from_layout, origin_of, to_layout
 from torch_rope.rotation import Geometry, rotate, use_backend
 
 _COMPLEX_TABLES = ("freqs_cis", "freqs_ci")
@@ -71,7 +71,7 @@ class FusedRotation:
         origin = origin_of(tables)
         if origin is not None and origin.layout == self.layout:
             return origin.cos_sin
-        return None if self.same_as_stock else gather(tuple(tables), self.layout)
+        return None if self.same_as_stock else from_layout(tuple(tables), self.layout)
 
     @property
     def pairs_neighbours(self) -> bool:
@@ -119,7 +119,7 @@ def _agrees(rotation: FusedRotation, head_axis: int | None = None, extra_channel
     angles = torch.rand(*tokens, pairs, generator=generator, dtype=torch.float32) * 6
     arguments: dict[str, Any] = {} if head_axis is None else {_HEAD_AXIS: head_axis}
     arguments |= zip(
-        rotation.tables, spread(CosSin(angles.cos(), angles.sin()), rotation.layout), strict=True
+        rotation.tables, to_layout(CosSin(angles.cos(), angles.sin()), rotation.layout), strict=True
     )
     for name in rotation.inputs:
         shape = [*tokens, 2 * pairs + extra_channels]

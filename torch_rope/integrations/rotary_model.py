@@ -3,12 +3,15 @@
 import copy
 from typing import Any
 
+from torch_rope.config.record import encoding_to_dict, settings_of
+from torch_rope.config.rope_types import MAX_LENGTH, PARTIAL, without_scaling, write_fraction, write_scaling
+from torch_rope.config.rotary import head_width
+from torch_rope.config.values import Values
 from torch_rope.encodings import RotaryEmbedding
 from torch_rope.integrations import stored
 from torch_rope.integrations.editing import Unrecognised, override, stock_class
-from torch_rope.integrations.frequency_buffers import watch
-from torch_rope.integrations.hf_compat import rope_parameters, saved_and_loaded
-from torch_rope.integrations.native_settings import write_settings
+from torch_rope.integrations.frequency_buffers import watch_buffers
+from torch_rope.integrations.hf_compat import rope_parameters, saved_and_loaded, set_rope_parameters
 from torch_rope.integrations.patching import (
     install_kernels,
     install_tables,
@@ -20,6 +23,7 @@ from torch_rope.integrations.patching import (
 from torch_rope.integrations.probing import StockTables
 from torch_rope.integrations.report import Report
 from torch_rope.integrations.rotary_tables import EVERY_LAYER, ExactTables
+from torch_rope.scaling import DynamicNTK
 
 
 class RotaryModel:
@@ -64,15 +68,17 @@ class RotaryModel:
 
     @property
     def head_dim(self) -> int:
-        named = getattr(self.config, "qk_rope_head_dim", None) or getattr(self.config, "head_dim", None)
-        return int(named or self.config.hidden_size // self.config.num_attention_heads)
+        # The attributes count, and not the family's row: a config class may compute or rename them.
+        keys = ("qk_rope_head_dim", "head_dim", "hidden_size", "num_attention_heads")
+        sizes = {key: size for key in keys if (size := getattr(self.config, key, None))}
+        return head_width(Values(sizes, {"latent": keys[0] in sizes, "reads_head_dim": True}))
 
     def encoding(self) -> RotaryEmbedding:
         """What the model rotates with now."""
         if "encoding" in self.record:
             return self.tables.encoding
         geometry: dict[str, Any] = {"head_dim": self.head_dim, "interleaved": self._pairs_neighbours}
-        return RotaryEmbedding(**stored.settings_of(self.tables.encoding) | geometry)
+        return RotaryEmbedding(**settings_of(self.tables.encoding) | geometry)
 
     def set_encoding(self, encoding: RotaryEmbedding) -> None:
         """It goes into the model's own config if that can express it, and otherwise into the record."""
@@ -86,7 +92,7 @@ class RotaryModel:
         self.record.pop("encoding", None)
         if native:
             return
-        self.record["encoding"] = stored.to_plain(encoding)
+        self.record["encoding"] = encoding_to_dict(encoding)
         if not paired_alike or width != stock_width:
             for attention, rotations in self.attentions.values():
                 rotations.update({key: each.paired(encoding) for key, each in rotations.items()})
@@ -110,9 +116,8 @@ class RotaryModel:
         """Put the encoding in the config, if a stock module loaded from that config computes it."""
         if encoding.learnable or encoding.frequencies().ndim > 1:
             return False
-        stock_width = self._stock.encoding.rotary_dim
         candidate, module_class = copy.deepcopy(self.config), stock_class(self.modules[0])
-        write_settings(candidate, encoding, stock_width)
+        self._write_keys(candidate, encoding)
         try:
             reloaded = saved_and_loaded(candidate)
         except Exception:  # each config class rejects settings with an error of its own
@@ -122,16 +127,26 @@ class RotaryModel:
                 return False
         except Unrecognised:
             return False
-        write_settings(self.config, encoding, stock_width)
+        self._write_keys(self.config, encoding)
         for module in self.modules:  # so that unpatch leaves stock code with the new settings
             fresh = module_class(self.config)
             for name, buffer in fresh.named_buffers():
                 setattr(module, name, buffer.to(getattr(module, name).device))
             vars(module).pop("long_inv_freq", None)
             vars(module).update({k: v for k, v in vars(fresh).items() if k[0] != "_" and k != "training"})
-            watch(module, module_class(self.config))
+            watch_buffers(module, module_class(self.config))
         self._stock = self.tables
         return True
+
+    def _write_keys(self, config: Any, encoding: RotaryEmbedding) -> None:
+        present = rope_parameters(config)
+        rope = without_scaling(present)
+        if encoding.rotary_dim != self._stock.encoding.rotary_dim or present["rope_type"] == "proportional":
+            rope[PARTIAL] = write_fraction(encoding.rotary_dim, encoding.head_dim)
+        keys = write_scaling(encoding.scaling, encoding.theta, encoding.rotary_dim)
+        if isinstance(encoding.scaling, DynamicNTK):  # under any other rule, the model keeps its own length
+            config.max_position_embeddings = keys[MAX_LENGTH]
+        set_rope_parameters(config, rope | keys["rope_parameters"])
 
     def _refusal(self, reason: str) -> ValueError:
         return ValueError(f"the rotation of this {type(self.model).__name__} cannot be changed: {reason}")

@@ -13,8 +13,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torch_rope._core.angles import CosSin, compute_dtype
-from torch_rope._core.compat import is_eager
+from torch_rope._core.angles import CosSin
+from torch_rope._core.compat import has_hooks, is_eager
+from torch_rope._core.precision import compute_dtype
 from torch_rope.encodings import RotaryEmbedding
 from torch_rope.integrations.frequency_buffers import WatchesBuffers
 from torch_rope.integrations.guards import write_count
@@ -50,7 +51,7 @@ def origin_of(tables: Sequence[Tensor]) -> Origin | None:
 
 def _marked_tables(cos_sin: CosSin, layout: TableLayout, dtype: torch.dtype | None, positions: Tensor) -> Any:
     def cast() -> tuple[Tensor, ...]:
-        return tuple(table.to(dtype or table.dtype) for table in spread(cos_sin, layout))
+        return tuple(table.to(dtype or table.dtype) for table in to_layout(cos_sin, layout))
 
     if not is_eager():
         return cast()
@@ -64,7 +65,7 @@ def _marked_tables(cos_sin: CosSin, layout: TableLayout, dtype: torch.dtype | No
     return tables
 
 
-def spread(cos_sin: CosSin, layout: TableLayout) -> tuple[Tensor, ...]:
+def to_layout(cos_sin: CosSin, layout: TableLayout) -> tuple[Tensor, ...]:
     """From one value per pair to new tables in a stock layout."""
     if layout == "complex":
         return (torch.complex(*cos_sin),)
@@ -73,8 +74,8 @@ def spread(cos_sin: CosSin, layout: TableLayout) -> tuple[Tensor, ...]:
     return tuple(torch.cat((row, row), -1) if layout == "halves" else row.clone() for row in cos_sin)
 
 
-def gather(tables: tuple[Tensor, ...], layout: TableLayout) -> CosSin:
-    """The inverse of `spread`."""
+def from_layout(tables: tuple[Tensor, ...], layout: TableLayout) -> CosSin:
+    """The inverse of `to_layout`."""
     if layout == "complex":
         return CosSin(tables[0].real, tables[0].imag)
     columns = {"halves": slice(tables[0].shape[-1] // 2), "neighbours": slice(0, None, 2)}
@@ -131,9 +132,9 @@ class ExactTables(nn.Module):
 
 
 def _cos_sin_of(rope: RotaryEmbedding, positions: Tensor, length: Any, dtype: torch.dtype) -> Any:
-    if not rope.learnable:
+    if not (rope.learnable or has_hooks(rope)):
         return rope.cos_sin(positions, length=length, dtype=dtype)
-    # Offloading, sharding and pruning supply a parameter only in a call. Turning (1, 0) gives (cos, sin).
+    # Hooks run, and sharding supplies a parameter, only in a call. Turning (1, 0) gives (cos, sin).
     width = rope.rotary_dim
     first = slice(0, width, 2) if rope.interleaved else slice(width // 2)
     second = slice(1, width, 2) if rope.interleaved else slice(width // 2, width)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch_rope.integrations import stored
+from torch_rope.config.record import encoding_to_dict
 from torch_rope.integrations.choice import Choice
 from torch_rope.integrations.hf_compat import rope_parameters
 from torch_rope.integrations.patching import probing_mode
@@ -31,6 +31,6 @@ def swap_rotary(model: Any, choice: Choice, report: Report) -> None:
     report.changed["rotary settings"] = f"from {before} to {choice.encoding}"
     if rotary.removed_context:
         report.notes.append(f"{rotary.removal_note()}; call extend_context to extend the new encoding")
-    report.needs_fine_tuning = stored.to_plain(before) != stored.to_plain(choice.encoding)
+    report.needs_fine_tuning = encoding_to_dict(before) != encoding_to_dict(choice.encoding)
     if before.interleaved != choice.encoding.interleaved:
         report.notes.append("the pairing changed; convert_pairing reorders q and k weights to match")

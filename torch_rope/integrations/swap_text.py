@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torch_rope._core.angles import compute_dtype
 from torch_rope._core.checks import check_int
+from torch_rope._core.precision import compute_dtype
+from torch_rope.config.record import encoding_to_dict
 from torch_rope.encodings import LearnedEmbedding, RotaryEmbedding, SinusoidalEmbedding
 from torch_rope.integrations import stored
 from torch_rope.integrations.choice import Choice, kind_of
@@ -109,11 +110,11 @@ def swap_text(model: Any, choice: Choice, report: Report) -> None:
         table.requires_grad_(previous is not None or old.weight.requires_grad)
         config.max_position_embeddings = len(weight)
     else:
-        encoding = choice.encoding or (
-            RotaryEmbedding(head_dim) if choice.kind == "rotary" else SinusoidalEmbedding(dim)
-        )
+        encoding = choice.computed(dim, head_dim)
         table = ComputedTable(encoding.to(old.weight.device), old.weight, first)
-        report.needs_fine_tuning = previous is None or stored.to_plain(previous) != stored.to_plain(encoding)
+        report.needs_fine_tuning = previous is None or encoding_to_dict(previous) != encoding_to_dict(
+            encoding
+        )
         report.changed[family.table] = f"replaced by {encoding}"
     base.set_submodule(family.table, table.train(old.training))
     if hasattr(base, "embeddings"):
@@ -126,7 +127,7 @@ def swap_text(model: Any, choice: Choice, report: Report) -> None:
     restore(base)
     send_positions(base, wanted=rope is not None)
     lift_length_limits(base, bounded=encoding is None)
-    stored.write(config, {"encoding": stored.to_plain(encoding)} if encoding else {})
+    stored.write(config, {"encoding": encoding_to_dict(encoding)} if encoding else {})
 
 
 def _learned_rows(old: Any, choice: Choice, first: int, config: Any, report: Report) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torch_rope._core.checks import check_int
-from torch_rope.encodings import AbsoluteEncoding, LearnedEmbedding, RotaryEmbedding, SinusoidalEmbedding
+from torch_rope.encodings import AbsoluteEncoding, LearnedEmbedding
 from torch_rope.integrations.choice import Choice, kind_of
 from torch_rope.integrations.editing import override, restore, stock_class
 from torch_rope.integrations.multihead import AddsToInputs, RotatesHeads, add_rows
@@ -158,11 +158,7 @@ def _encoding(choice: Choice, attention: nn.MultiheadAttention, previous: Any) -
     if choice.kind == kind_of(previous) and choice.length in (None, getattr(previous, "max_positions", None)):
         return previous
     if choice.kind != "learned":
-        return (
-            RotaryEmbedding(attention.head_dim)
-            if choice.kind == "rotary"
-            else SinusoidalEmbedding(attention.embed_dim)
-        )
+        return choice.computed(attention.embed_dim, attention.head_dim)
     if choice.length is None:
         raise ValueError(
             "length=None, but a torch.nn module has no maximum length; pass length= for a learned table"

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_rope._core.angles import compute_dtype
+from torch_rope._core.precision import compute_dtype
+from torch_rope.config.record import encoding_to_dict
 from torch_rope.encodings import LearnedGridEmbedding, RotaryEmbedding, SinusoidalEmbedding
 from torch_rope.integrations import stored
 from torch_rope.integrations.choice import Choice, kind_of
@@ -71,11 +72,7 @@ def swap_vit(model: Any, choice: Choice, report: Report) -> None:
     if choice.kind == "learned":
         _set_learned(embeddings, _learned_table(embeddings, choice, report), config)
     else:
-        encoding = choice.encoding or (
-            RotaryEmbedding.axial(head_dim)
-            if choice.kind == "rotary"
-            else SinusoidalEmbedding(dim, num_axes=2)
-        )
+        encoding = choice.computed(dim, head_dim, num_axes=2)
         embeddings.encoding = encoding.to(old.device).train(embeddings.training)
         del embeddings.position_embeddings
         # Saved under the old table's key, the empty tensor makes stock loading fail on its shape.
@@ -83,7 +80,9 @@ def swap_vit(model: Any, choice: Choice, report: Report) -> None:
         override(embeddings, ComputedGrid)
         report.changed[_TABLE] = f"replaced by {encoding}"
         report.notes.append("images may now have any size")
-        report.needs_fine_tuning = previous is None or stored.to_plain(previous) != stored.to_plain(encoding)
+        report.needs_fine_tuning = previous is None or encoding_to_dict(previous) != encoding_to_dict(
+            encoding
+        )
     rope = encoding if isinstance(encoding, RotaryEmbedding) else None
     for name, projections in attentions.items():
         set_rotation(base.get_submodule(name), rope, projections)
@@ -93,7 +92,7 @@ def swap_vit(model: Any, choice: Choice, report: Report) -> None:
     send_positions(base, wanted=rope is not None)
     if rope is not None:
         add_mixin(base, PassesGrid)
-    stored.write(config, {"encoding": stored.to_plain(encoding)} if encoding else {})
+    stored.write(config, {"encoding": encoding_to_dict(encoding)} if encoding else {})
 
 
 def _grid(embeddings: Any, image_size: Any = None) -> tuple[int, int]:
@@ -128,7 +127,8 @@ def _learned_table(embeddings: Any, choice: Choice, report: Report) -> LearnedGr
 
 def _set_learned(embeddings: Any, table: LearnedGridEmbedding, config: Any) -> None:
     restore(embeddings)
-    embeddings._modules.pop("encoding", None)
+    if hasattr(embeddings, "encoding"):
+        del embeddings.encoding
     weight = table.weight.detach().to(embeddings.position_embeddings, copy=True)
     embeddings.position_embeddings = nn.Parameter(weight[None], table.weight.requires_grad)
     patches = embeddings.patch_embeddings

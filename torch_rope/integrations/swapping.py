@@ -42,7 +42,7 @@ def swap(
         return report
     if choice == Choice("rotary") and rotary_modules(whole_model(model)):
         return patch(model)
-    with changing(model, {"call": "swap", **choice.to_plain()}, report) as pretrained:
+    with changing(model, {"call": "swap", **choice.to_dict()}, report) as pretrained:
         swap_pretrained(pretrained, choice, report)
     return report
 

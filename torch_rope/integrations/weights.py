@@ -5,6 +5,7 @@ from einops import rearrange
 from torch import Tensor
 
 from torch_rope._core.checks import check_int
+from torch_rope._core.geometry import check_geometry
 
 
 def convert_pairing(
@@ -25,12 +26,7 @@ def convert_pairing(
     >>> convert_pairing(torch.arange(6), head_dim=6, rotary_dim=4, to_interleaved=True).tolist()
     [0, 2, 1, 3, 4, 5]
     """
-    check_int("head_dim", head_dim, minimum=2)
-    check_int("rotary_start", rotary_start, minimum=0, maximum=head_dim - 2)
-    room = head_dim - rotary_start
-    rotary_dim = check_int("rotary_dim", room if rotary_dim is None else rotary_dim, minimum=2, maximum=room)
-    if rotary_dim % 2:
-        raise ValueError(f"rotary_dim={rotary_dim} must be even, since channels rotate in pairs")
+    rotary_dim = check_geometry(head_dim, rotary_dim, rotary_start, bool(to_interleaved)).rotary_dim
     check_int("dim", dim, minimum=-weight.ndim, maximum=weight.ndim - 1)
     if weight.shape[dim] % head_dim:
         raise ValueError(
