@@ -1,5 +1,6 @@
 """Notice when someone edits a stock rotary module's buffers, which exact tables do not read."""
 
+import functools
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
@@ -7,14 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_rope._core.compat import can_wait_for
+from torch_rope._core.compat import can_wait_for, is_readable
 from torch_rope.integrations.editing import Unrecognised
 from torch_rope.integrations.guards import require
 
 # transformers works out its frequencies in float32, a few steps from the exact ones.
 FREQUENCY_TOLERANCE = 1e-5
 _ATTRIBUTES = ("attention_scaling", "inv_freq")
-_HALF, _BFLOAT = torch.float16, torch.bfloat16
 
 
 def matches(actual: Any, expected: Any) -> Tensor | bool:
@@ -25,16 +25,23 @@ def matches(actual: Any, expected: Any) -> Tensor | bool:
         return False
     if actual.is_meta or expected.is_meta:
         return True
-    expected = expected.to(actual.device)
     if not can_wait_for(actual):  # a compiler may skip casts, so any rounding passes
+        expected = expected.to(actual.device)
         return ((actual - expected).abs() <= 2.0**-7 * expected.abs() + 2.0**-24).all()
-    if torch.equal(actual, expected.to(actual)):
+    if is_readable(actual) and torch.equal(actual, expected.to(actual)):
         return True
-    half, bfloat = expected.to(_HALF), expected.to(_BFLOAT)
-    return any(
-        torch.allclose(actual.to(expected), each.to(expected), FREQUENCY_TOLERANCE, 0)
-        for each in (expected, half, bfloat, half.to(_BFLOAT), bfloat.to(_HALF))
-    )
+    roundings, slack = _roundings(expected, actual.device, actual.dtype)
+    return ((actual.flatten().float() - roundings).abs() <= slack).all(-1).any()
+
+
+@functools.lru_cache(maxsize=64)  # on a GPU, this would add a dozen launches to every decode step
+def _roundings(values: Tensor, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """What casts can make of the values, one result to a row, and how far a match may be from each."""
+    values = values.flatten().to(device)
+    half, bfloat = values.half(), values.bfloat16()
+    casts = (values, values.to(dtype), half, bfloat, half.bfloat16(), bfloat.half())
+    roundings = torch.stack([each.float() for each in casts])
+    return roundings, FREQUENCY_TOLERANCE * roundings.abs()
 
 
 def watch_buffers(module: Any, fresh: nn.Module) -> bool:
@@ -94,12 +101,13 @@ class WatchesBuffers:
 
     _stock_values: Mapping[str, Any] = MappingProxyType({})
 
-    def check_unedited(self) -> None:
+    def check_unedited(self, decoding: bool = False) -> None:
         for name, expected in self._stock_values.items():
             require(
                 matches(getattr(self, name, None), expected),
                 f"{name} of {type(self).__name__} was changed after patch, whose exact tables follow the "
                 "config; call unpatch before changing it, or give swap an encoding with those frequencies",
+                decoding=decoding,
             )
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,19 +1,26 @@
-"""Checks on the values of tensors that hold in a compiled graph too."""
+"""Checks on the values of tensors that hold in a compiled graph, and in a decode step on a GPU."""
 
-import torch
 from torch import Tensor
 
-from torch_rope._core.compat import can_wait_for
+from torch_rope._core.compat import assert_on_device, can_wait_for, is_readable
 
 
-def require(condition: Tensor | bool, message: str) -> None:
-    """Raise unless the one value in `condition` is true. A graph raises a RuntimeError when it runs."""
-    if isinstance(condition, Tensor) and not can_wait_for(condition):
-        torch._assert_async(condition, message)
+def may_read(x: Tensor, decoding: bool) -> bool:
+    """A graph cannot read a tensor's values, and a decode step must not wait for a GPU to give them."""
+    return is_readable(x) if decoding else can_wait_for(x)
+
+
+def require(condition: Tensor | bool, message: str, *, decoding: bool = False) -> None:
+    """Raise unless the one value in `condition` is true. If it may not be read, its device asserts it."""
+    if isinstance(condition, Tensor) and not may_read(condition, decoding):
+        assert_on_device(condition, message)
     elif not condition:
         raise ValueError(message)
 
 
-def write_count(x: Tensor) -> int:
-    """How often a tensor was changed in place. One made in inference mode keeps no count."""
-    return 0 if x.is_inference() else x._version
+def write_count(x: Tensor) -> object:
+    """How often a tensor was changed in place. One made in inference mode keeps no count.
+
+    If torch does not tell, the result equals no other, so the tensor counts as changed.
+    """
+    return 0 if x.is_inference() else getattr(x, "_version", object())

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_rope._core.compat import can_wait_for
+from torch_rope._core.compat import can_wait_for, is_readable
 from torch_rope.attention.core import attend
 from torch_rope.attention.visibility import Visibility
 from torch_rope.encodings import Rectified
 from torch_rope.integrations import hf_compat
 from torch_rope.integrations.editing import View, globals_used, stock_class
-from torch_rope.integrations.guards import require
+from torch_rope.integrations.guards import may_read, require
 from torch_rope.integrations.masks import read_mask
 from torch_rope.integrations.rotary_functions import FusedRotation
 from torch_rope.integrations.rotary_tables import origin_of
@@ -31,11 +31,9 @@ class LayerCall:
     """What a layer was called with and does not pass on to its attention function."""
 
     def __init__(self, cache: Any, arguments: dict[str, Any]) -> None:
-        self.cache, self.positions = cache, arguments.get("position_ids")
-        self.tables, self.cache_position = (
-            arguments.get("position_embeddings"),
-            arguments.get("cache_position"),
-        )
+        self.cache, self.cache_position = cache, arguments.get("cache_position")
+        self.positions: Any = arguments.get("position_ids")
+        self.tables = arguments.get("position_embeddings")
         self.layer: Any = None
 
     def defer(self, k: Tensor, v: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -102,23 +100,52 @@ def rectified_attention(
     if positions is None or positions.is_floating_point():
         raise ValueError("rectified attention needs position_ids, as integers")
     _check_tables(module, call)
-    keys = q.shape[2] + _cached_length(call, k)
-    mask = None if attention_mask is None else attention_mask[..., :keys]
-    is_stock = can_wait_for(positions) and bool((positions < encoding.start).all())
-    key_padding_mask = None if is_stock else _check_call(module, mask, q.shape[2], keys, options)
-
-    q, k = encoding.encode_qk(q, k, positions, 0)
-    key_positions = positions
-    if call.cache is not None:
-        k, v, key_positions = _update(call, k, v, keys)
-    q, k = q.to(v.dtype), k.to(v.dtype)  # under autocast, a norm can leave them wider than v
-    if is_stock:  # within the trained length, the model's own function honours any mask and option
-        q, k = encoding.rope.rotate(q, positions), encoding.rope.shift(k, key_positions)
-        return _stock_function(module)(module, q, k, v, mask, **options)
-    visibility = Visibility(True, key_padding_mask=key_padding_mask, positions=key_positions)
+    if q.shape[2] == 1 and not is_readable(positions) and _is_plain_step(module, attention_mask, options):
+        q, k, v, visibility = _prepare_step(encoding, call, q, k, v, attention_mask)
+    else:
+        keys = q.shape[2] + int(_cached_length(call, k))
+        mask = None if attention_mask is None else attention_mask[..., :keys]
+        is_stock = can_wait_for(positions) and bool((positions < encoding.start).all())
+        key_padding_mask = None if is_stock else _check_call(module, mask, q.shape[2], keys, options)
+        q, k, v, key_positions = _encode_and_cache(encoding, call, q, k, v, keys)
+        if is_stock:  # within the trained length, the model's own function honours any mask and option
+            q, k = encoding.rope.rotate(q, positions), encoding.rope.shift(k, key_positions)
+            return _stock_function(module)(module, q, k, v, mask, **options)
+        visibility = Visibility(True, key_padding_mask=key_padding_mask, positions=key_positions)
     scale = q.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
     out = attend(q, k, v, visibility, scale, encoding, options.get("dropout", 0.0))
     return out.transpose(1, 2).contiguous(), None  # some layers view it
+
+
+def _is_plain_step(module: Any, mask: Tensor | None, options: dict[str, Any]) -> bool:
+    """Whether rectified attention honours all that one query asks for, as shapes and dtypes alone show."""
+    is_padding = mask is None or (mask.dtype is torch.bool and mask.shape[1] == 1)
+    return is_padding and _unsupported_option(module, options) is None
+
+
+def _prepare_step(
+    encoding: Rectified, call: LayerCall, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Visibility]:
+    """A decode step that reads no tensor's values, and so never waits for a GPU."""
+    cached = _cached_length(call, k)
+    # A static cache counts on its device. So the step takes all its slots, and the mask hides the empty ones.
+    takes_all = isinstance(cached, Tensor) and not getattr(_cache_layer(call), "is_sliding", False)
+    keys = mask.shape[-1] if takes_all and mask is not None else int(cached) + 1
+    q, k, v, positions = _encode_and_cache(encoding, call, q, k, v, keys)
+    # The last slot gives the query's position. It holds the query's own key, or is empty and hidden.
+    positions = torch.cat((positions[:, :-1], call.positions.expand(len(positions), 1)), 1)
+    return q, k, v, Visibility(True, positions=positions, allowed=None if mask is None else mask[..., :keys])
+
+
+def _encode_and_cache(
+    encoding: Rectified, call: LayerCall, q: Tensor, k: Tensor, v: Tensor, keys: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The queries, all keys and values so far, and the keys' positions."""
+    positions = call.positions
+    q, k = encoding.encode_qk(q, k, positions, 0)
+    if call.cache is not None:
+        k, v, positions = _update(call, k, v, keys)
+    return q.to(v.dtype), k.to(v.dtype), v, positions  # under autocast, a norm can leave them wider than v
 
 
 def _stock_function(module: Any) -> Any:
@@ -140,7 +167,19 @@ def _check_tables(module: Any, call: LayerCall) -> None:
             ours.shape == theirs.shape and ((ours - theirs).abs() <= 2.0**-7 * ours.abs() + 1e-6).all(),
             "position_embeddings are not the tables of position_ids, and rectified attention cannot follow "
             "a change to them; remove the hook, or extend with method='yarn'",
+            decoding=call.positions.shape[-1] == 1,
         )
+
+
+def _unsupported_option(module: Any, options: dict[str, Any]) -> str | None:
+    """Rectified attention adds nothing to its scores, and keeps no weights to return."""
+    for name in _SCORE_OPTIONS:
+        if options.get(name) is not None:
+            return f"{name} was given"
+    is_eager = module.config._attn_implementation != "sdpa"
+    if is_eager and options.get("output_attentions", module.config.output_attentions):
+        return "output_attentions=True"
+    return None
 
 
 def _check_call(module: Any, mask: Tensor | None, queries: int, keys: int, options: Any) -> Tensor | None:
@@ -151,11 +190,8 @@ def _check_call(module: Any, mask: Tensor | None, queries: int, keys: int, optio
     )
     fix = "extend with method='yarn'"
     is_sdpa = module.config._attn_implementation == "sdpa"
-    for name in _SCORE_OPTIONS:
-        if options.get(name) is not None:
-            raise ValueError(f"{name} was given, but {rule}{fix}")
-    if not is_sdpa and options.get("output_attentions", module.config.output_attentions):
-        raise ValueError(f"output_attentions=True, but {rule}it keeps no weights, so {fix}")
+    if option := _unsupported_option(module, options):
+        raise ValueError(f"{option}, but {rule}{fix}")
     if mask is None:
         # As in transformers: sdpa reads the call's flag, then the layer's, and eager only the mask.
         flag = options.get("is_causal")
@@ -167,24 +203,29 @@ def _check_call(module: Any, mask: Tensor | None, queries: int, keys: int, optio
         is_causal,
         f"attention_mask, is_causal=False or position_ids that start again ask for another pattern, but {rule}"
         f"give packed documents a row each, or {fix}",
+        decoding=queries == 1,
     )
-    return None if can_wait_for(key_padding_mask) and key_padding_mask.all() else key_padding_mask
+    return None if may_read(key_padding_mask, queries == 1) and key_padding_mask.all() else key_padding_mask
 
 
-def _cached_length(call: LayerCall, k: Tensor) -> int:
+def _cache_layer(call: LayerCall) -> Any:
+    layers = getattr(call.cache, "layers", ())
+    return layers[call.layer] if call.layer < len(layers) else None
+
+
+def _cached_length(call: LayerCall, k: Tensor) -> int | Tensor:
     cache, layer = call.cache, call.layer
     if cache is None:
         return 0
     if "Quantized" in type(cache).__name__:
         raise ValueError(f"cache is a {type(cache).__name__}; rectified attention needs an unquantized one")
-    layers = getattr(cache, "layers", ())
-    held = getattr(layers[layer], "keys", None) if layer < len(layers) else None
+    held = getattr(_cache_layer(call), "keys", None)
     if held is not None and held.ndim == 4 and held.shape[-1] != k.shape[-1] + _POSITION_BYTES:
         raise ValueError(
             "cache holds keys that this model did not put there, as in prefix tuning, and rectified attention "
             "needs each key's position; start from an empty cache, or extend with method='yarn'"
         )
-    return int(hf_compat.cached_length(cache, layer, call.cache_position))
+    return hf_compat.cached_length(cache, layer, call.cache_position)
 
 
 def _update(call: LayerCall, k: Tensor, v: Tensor, keys: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -193,7 +234,7 @@ def _update(call: LayerCall, k: Tensor, v: Tensor, keys: int) -> tuple[Tensor, T
     transformers' caches hold no positions, so each key carries its own in a few more channels, a byte each,
     which every dtype holds exactly. They then follow it through beam search, cropping and offloading.
     """
-    positions: Any = call.positions
+    positions = call.positions
     digits = positions.long().contiguous().view(torch.uint8).view(len(positions), 1, -1, _POSITION_BYTES)
     k, value_dim = torch.cat((k, digits.to(k).expand(*k.shape[:3], -1)), -1), v.shape[-1]
     if hf_compat.needs_equal_widths(call.cache, call.cache_position):

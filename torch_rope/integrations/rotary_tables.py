@@ -150,7 +150,7 @@ class UsesExactTables(WatchesBuffers):
     exact_tables: nn.ModuleDict
 
     def forward(self, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> Any:
-        self.check_unedited()
+        self.check_unedited(decoding=position_ids.shape[-1] == 1)
         tables: Any = self.exact_tables[layer_type or EVERY_LAYER]
         if tables.form.axes_last and position_ids.shape[1:] != (tables.form.num_axes,):
             return super().forward(x, position_ids)  # type: ignore[misc]  # it takes any number of axes
