@@ -8,6 +8,7 @@ import torch
 
 import torch_rope as tr
 from torch_rope import Attention, Rectified, RotaryEmbedding, SinusoidalEmbedding, from_config
+from torch_rope.cli import main
 from torch_rope.config import describe
 from torch_rope.config.record import encoding_from_dict
 from torch_rope.scaling import NTK, Linear, YaRN
@@ -141,3 +142,27 @@ def test_layers_with_a_short_window_stay_plain(tmp_path):
 def test_layers_without_positions_stay_so():
     tr.swap(model := small_model("smollm3"), RotaryEmbedding(8, interleaved=True))
     assert from_config(model.config, layer=0).interleaved and from_config(model.config, layer=3) is None
+
+
+CHANGES = {
+    "swapped": lambda model: tr.swap(model, RotaryEmbedding(8, 50.0, scaling=Linear(2.0))),
+    "re-paired": lambda model: tr.swap(model, RotaryEmbedding(8, 50.0, rotary_dim=4, interleaved=True)),
+    "rectified": lambda model: tr.extend_context(model, 32),
+    "yarn": lambda model: tr.extend_context(model, 32, method="yarn"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(("model_type", "settings"), [("llama", {}), ("gpt_neox", {"rotary_pct": 0.5})])
+def test_a_folder_that_was_just_saved(model_type, settings, change, tmp_path, capsys):
+    CHANGES[change](model := small_model(model_type, **settings))
+    model.save_pretrained(tmp_path)
+    running, read = model.base_model.rotary_emb.exact_tables["all"].encoding, from_config(tmp_path)
+    if change == "rectified":
+        assert (read.window, read.start) == (4, 8)
+        read = read.rope
+    assert (read.head_dim, read.interleaved) == (8, change == "re-paired")
+    assert read.attention_factor == running.attention_factor
+    assert torch.equal(read.frequencies(), running.frequencies())
+    assert main(["inspect", str(tmp_path)]) == 0
+    assert ("rectified" if change == "rectified" else "rotary") in capsys.readouterr().out

@@ -371,3 +371,11 @@ def test_real_models_keep_their_greedy_tokens_and_gradients(name):
     tokens, patched_gradients = behaviour()
     assert torch.equal(tokens, stock_tokens)
     assert (patched_gradients - stock_gradients).norm() < 1e-2 * stock_gradients.norm()
+
+
+def test_a_hook_on_the_encoding_runs():
+    patch(model := causal_lm())
+    expected, calls = output(model), []
+    model.model.rotary_emb.exact_tables["all"].encoding.register_forward_hook(lambda *_: calls.append(1))
+    assert_close(output(model), expected)
+    assert calls == [1]
