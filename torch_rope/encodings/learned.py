@@ -29,9 +29,11 @@ class _LearnedTable(AbsoluteEncoding):
 
     @property
     def max_positions(self) -> int:
+        """How many positions have a row."""
         return self.weight.shape[0] - self.index_offset
 
     def reset_parameters(self) -> None:
+        """Draw the table anew, from a normal distribution with a standard deviation of 0.02."""
         nn.init.normal_(self.weight, std=_INITIAL_STD)
 
     def forward(self, x: Tensor, positions: Tensor | None = None, *, offset: Offset = 0) -> Tensor:

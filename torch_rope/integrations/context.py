@@ -20,12 +20,27 @@ from torch_rope.integrations.rotary_model import RotaryModel
 def extend_context(
     model: nn.Module, length: int, *, method: str | None = None, trained_length: int | None = None
 ) -> Report:
-    """Make a rotary transformers model work on `length` tokens, in place.
+    """Make a rotary transformers model work on longer input, in place and without training.
 
-    The default method, "rectified", measured best and changes nothing within the trained length. "yarn",
-    "dynamic", "ntk" and "linear" scale the frequencies, and stock transformers loads their result.
-    `trained_length` corrects a config that claims more. A second call replaces the first, but a scaling
-    that the model was loaded with is part of the model, and stays.
+    The model stays fluent, which does not mean that it recalls far facts. A second call replaces the first,
+    but a scaling that the model was loaded with is part of the model, and stays.
+
+    Args:
+        model: A transformers model whose layers share one rotary setting, or a module that holds one.
+        length: How many tokens it should take. A length within the trained one takes the extension off.
+        method: The default, "rectified", measured best and changes nothing within the trained length.
+            "yarn", "dynamic", "ntk" and "linear" scale the frequencies, in transformers' own config keys.
+        trained_length: The length that the model was trained on, if `max_position_embeddings` claims more.
+
+    Returns:
+        A report of what changed, and of the layers that were left as they are.
+
+    Example:
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> sizes = dict(vocab_size=9, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
+        >>> model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=4))
+        >>> extend_context(model, 8192).changed
+        {'model.layers.0.self_attn': 'rectified attention from token 2,048 on'}
     """
     check_int("length", length)
     if trained_length is not None:

@@ -31,11 +31,26 @@ _TASK_CLASSES = {
 
 
 def load_pretrained(folder: str | os.PathLike[str], *, model_class: Any = None, **options: Any) -> Any:
-    """Load a transformers model with the encoding that it was saved with. A rotary model comes patched.
+    """Load a transformers model with the encoding that it was saved with. No code from the folder is run.
 
-    `folder` may also be a Hub id. A PEFT adapter's gives a PEFT model: the base, the change and the adapter.
-    `model_class` picks another head than the saved one, and may be an Auto class. `options`, such as `dtype`,
-    go to `from_pretrained`. No code from the folder is ever run.
+    Args:
+        folder: A folder or Hub id with what `save_pretrained` wrote, for a model or for a PEFT adapter.
+        model_class: Another head than the saved one, as a model class or an Auto class.
+        **options: Arguments of `from_pretrained`, such as `dtype`, `revision`, `subfolder` and `token`. An
+            adapter also takes `is_trainable` and `adapter_name`.
+
+    Returns:
+        The model, patched if it is rotary. For an adapter, it is a PEFT model on the changed base.
+
+    Example:
+        >>> import tempfile
+        >>> from transformers import GPT2Config, GPT2Model
+        >>> model = GPT2Model(GPT2Config(n_embd=16, n_head=2, n_layer=1))
+        >>> report = swap(model, "rotary")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     model.save_pretrained(folder)
+        ...     load_pretrained(folder).wpe.encoding.head_dim
+        8
     """
     transformers = import_transformers()
     if options.pop("trust_remote_code", False):

@@ -39,7 +39,21 @@ def patch(model: nn.Module) -> Report:
     """Give a transformers model that uses RoPE exact tables and fused kernels, in place.
 
     It computes what a freshly loaded stock model computes, and a cast cannot round its frequencies. Each
-    replacement is compared with the original before it is made. If nothing can be replaced, this raises.
+    replacement is compared with the original before it is made. If nothing can be replaced, this raises a
+    `ValueError`, and the model stays as it was.
+
+    Args:
+        model: A transformers model, or a module that holds some, such as a PEFT model.
+
+    Returns:
+        A report of what was replaced, and of what was left and why.
+
+    Example:
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> sizes = dict(vocab_size=9, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
+        >>> model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=4))
+        >>> patch(model).changed["model.rotary_emb"]
+        'exact tables, 16 channels, theta 10,000'
     """
     name = type(model).__name__
     if not pretrained_models(model):
@@ -59,7 +73,25 @@ def patch(model: nn.Module) -> Report:
 
 
 def unpatch(model: nn.Module) -> Report:
-    """Undo `patch`. Settings that `swap` or `extend_context` wrote to a native config stay."""
+    """Undo `patch`, in place.
+
+    Settings that `swap` or `extend_context` wrote in transformers' own config keys stay. A model with an
+    encoding that stock code cannot compute is a `ValueError`.
+
+    Args:
+        model: The model that was patched.
+
+    Returns:
+        A report of the modules that were restored.
+
+    Example:
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> sizes = dict(vocab_size=9, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
+        >>> model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=4))
+        >>> report = patch(model)
+        >>> unpatch(model).changed["model.rotary_emb"]
+        'restored'
+    """
     report = Report(f"{type(model).__name__} runs on stock code.")
     if _has_own_encoding(model):
         raise ValueError(

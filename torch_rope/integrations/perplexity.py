@@ -10,9 +10,23 @@ from torch_rope.integrations.editing import evaluating
 
 
 def final_token_loss(model: Any, tokens: Tensor, context: int, *, scored: int = 512) -> float:
-    """The mean loss, in nats, on the last `scored` of `tokens`, when the model reads the last `context`.
+    """Measure the loss on the end of a text. The same tokens are scored at any context, so losses compare.
 
-    `model` is a transformers causal LM, and `tokens` is (seq,). The perplexity is exp of this.
+    Args:
+        model: A causal language model of transformers.
+        tokens: One text as token ids, (seq,).
+        context: How many of the last tokens the model reads.
+        scored: How many of the last tokens are scored. It must be less than `context`.
+
+    Returns:
+        The mean loss in nats. The perplexity is exp of this.
+
+    Example:
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> sizes = dict(vocab_size=9, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
+        >>> model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=4))
+        >>> round(final_token_loss(model, torch.arange(64) % 9, context=32, scored=16))  # chance is ln 9
+        2
     """
     if not isinstance(tokens, Tensor) or tokens.ndim != 1 or tokens.is_floating_point():
         raise ValueError(f"tokens is {summarize(tokens)}; expected one text as (seq,) token ids")

@@ -6,7 +6,20 @@ from dataclasses import dataclass, field
 
 @dataclass(repr=False)
 class Report:
-    """Print it to read it. `changed` and `left` map module names to what was done, or why nothing was."""
+    """What `patch`, `unpatch`, `swap` or `extend_context` did to a model. Print it to read it.
+
+    Args:
+        summary: The outcome, in one sentence.
+        changed: By module name, what was done.
+        left: By module name, why nothing was done.
+        notes: What else to know, such as which loaders can read the saved model.
+        needs_fine_tuning: Whether the weights were trained with other positions than the model now has.
+
+    Example:
+        >>> Report("The model is patched.", changed={"rotary_emb": "exact tables"})
+        The model is patched.
+          changed rotary_emb: exact tables
+    """
 
     summary: str
     changed: dict[str, str] = field(default_factory=dict)

@@ -26,13 +26,25 @@ def swap(
 ) -> Report:
     """Change a model's position encoding, in place, and keep its other weights.
 
-    `encoding` is "rotary", "sinusoidal", "learned" or a configured encoding. With "learned", `length` sizes
-    the table: in tokens, or for ViT as (rows, columns) of patches. A text model's table is resized by
-    "extend", which keeps every row where it is, or by "interpolate".
+    A model that cannot take the encoding raises an error, and stays as it was. Build the optimiser afterwards.
 
-    >>> layer = nn.TransformerEncoderLayer(32, 4)
-    >>> swap(layer, "rotary").needs_fine_tuning
-    True
+    Args:
+        model: GPT-2, BERT, RoBERTa, XLM-RoBERTa, CamemBERT, ViT or a rotary model of transformers; or a
+            transformer or attention module of `torch.nn`; or a module that holds one of these.
+        encoding: "rotary", "sinusoidal", "learned", or an encoding of one of those kinds. A rotary model
+            takes only a rotary one.
+        length: The size of the table for "learned": a number of tokens, or for ViT the (rows, columns) of
+            patches. The default is the present size. A `torch.nn` module has none, so it needs this.
+        resize: How a text model's learned table gets its new length. "extend" keeps every row where it is,
+            and "interpolate" stretches the table.
+
+    Returns:
+        A report of what changed, and of whether the model now needs fine-tuning.
+
+    Example:
+        >>> layer = nn.TransformerEncoderLayer(32, 4)
+        >>> swap(layer, "rotary").needs_fine_tuning
+        True
     """
     choice = Choice.checked(encoding, length, resize)
     report = Report(f"{type(model).__name__} has a {choice.kind} encoding.")

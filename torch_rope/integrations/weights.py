@@ -20,11 +20,22 @@ def convert_pairing(
     """Reorder the channels of every head, so that the other pairing gives the same attention scores.
 
     Apply it to all that is laid out by q or k channel: the weights and biases of both projections, and the
-    weights of norms between them and the rotation. `dim` is the axis of those channels, and may hold any
-    number of heads. The result is a new tensor.
+    weights of norms between them and the rotation. Split a fused QKV weight first.
 
-    >>> convert_pairing(torch.arange(6), head_dim=6, rotary_dim=4, to_interleaved=True).tolist()
-    [0, 2, 1, 3, 4, 5]
+    Args:
+        weight: A tensor with any number of whole heads along `dim`, such as (heads * head_dim, hidden).
+        head_dim: The number of channels in a head.
+        to_interleaved: True goes from split halves to adjacent pairs, and False goes back.
+        rotary_dim: How many channels of a head rotate. The default is all from `rotary_start` on.
+        rotary_start: The first channel that rotates.
+        dim: The axis of the channels. A transposed weight, such as GPT-2's, has them on axis 1.
+
+    Returns:
+        A new tensor of the same shape.
+
+    Example:
+        >>> convert_pairing(torch.arange(6), head_dim=6, rotary_dim=4, to_interleaved=True).tolist()
+        [0, 2, 1, 3, 4, 5]
     """
     rotary_dim = check_geometry(head_dim, rotary_dim, rotary_start, bool(to_interleaved)).rotary_dim
     check_int("dim", dim, minimum=-weight.ndim, maximum=weight.ndim - 1)
