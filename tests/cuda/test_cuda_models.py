@@ -13,6 +13,7 @@ from torch_rope.positions import positions_from_mask
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.usefixtures("gpu")
 
+IS_V4 = transformers.__version__.startswith("4.")
 TRAINED, LAYERS, STEPS = 8, 2, 3
 CHANGES = {
     "patched": tr.patch,
@@ -21,6 +22,17 @@ CHANGES = {
     "dynamic": lambda model: tr.extend_context(model, 32, method="dynamic"),
     "rectified": lambda model: tr.extend_context(model, 32),
 }
+
+
+@pytest.fixture(autouse=True)
+def masks_without_vmap(monkeypatch):
+    """Version 4 builds its masks under vmap, which the pretended GPU cannot follow."""
+
+    def broadcast(rule):
+        return lambda *axes: rule(*torch.meshgrid(*axes, indexing="ij"))
+
+    if IS_V4:
+        monkeypatch.setattr("transformers.masking_utils._vmap_for_bhqkv", broadcast)
 
 
 def llama(attention="sdpa"):
@@ -40,7 +52,7 @@ def decode(model, prompt, *, padding=3, static=False):
     cache = transformers.StaticCache(model.config, max_cache_len=13) if static else None
     for start, stop in [(0, prompt), *((at, at + 1) for at in range(prompt, total))]:
         inputs = {"attention_mask": mask[:, :stop], "position_ids": positions[:, start:stop]}
-        if transformers.__version__.startswith("4."):  # as its generate does
+        if IS_V4:  # as its generate does
             inputs["cache_position"] = torch.arange(start, stop, device=model.device)
         with Watch() as watch:
             out = model(tokens[:, start:stop], past_key_values=cache, use_cache=True, **inputs)

@@ -64,7 +64,7 @@ def encoding_to_dict(encoding: PositionEncoding) -> dict[str, Any]:
             f"encoding is a {type(encoding).__name__}, which a saved config cannot describe; "
             "pass a RotaryEmbedding, a SinusoidalEmbedding or a learned table"
         )
-    entry = {"kind": _KINDS[type(encoding)]} | settings_of(encoding)
+    entry: dict[str, Any] = {"kind": _KINDS[type(encoding)]} | settings_of(encoding)
     if rule := entry.get("scaling"):
         if type(rule) not in _RULES.values():
             raise TypeError(
