@@ -1,5 +1,6 @@
 """Notice when someone edits a stock rotary module's buffers, which exact tables do not read."""
 
+import functools
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
@@ -7,17 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_rope._core.compat import can_wait_for
+from torch_rope._core.compat import can_wait_for, is_readable
 from torch_rope.integrations.editing import Unrecognised
 from torch_rope.integrations.guards import require
 
 # transformers works out its frequencies in float32, a few steps from the exact ones.
 FREQUENCY_TOLERANCE = 1e-5
 _ATTRIBUTES = ("attention_scaling", "inv_freq")
-_HALF, _BFLOAT = torch.float16, torch.bfloat16
 
 
-def holds(actual: Any, expected: Any) -> Tensor | bool:
+def matches(actual: Any, expected: Any) -> Tensor | bool:
     """Whether a value is the expected one, or what casts have made of it."""
     if not isinstance(actual, Tensor) or not isinstance(expected, Tensor):
         return type(actual) is type(expected) and actual == expected
@@ -25,19 +25,26 @@ def holds(actual: Any, expected: Any) -> Tensor | bool:
         return False
     if actual.is_meta or expected.is_meta:
         return True
-    expected = expected.to(actual.device)
     if not can_wait_for(actual):  # a compiler may skip casts, so any rounding passes
+        expected = expected.to(actual.device)
         return ((actual - expected).abs() <= 2.0**-7 * expected.abs() + 2.0**-24).all()
-    if torch.equal(actual, expected.to(actual)):
+    if is_readable(actual) and torch.equal(actual, expected.to(actual)):
         return True
-    half, bfloat = expected.to(_HALF), expected.to(_BFLOAT)
-    return any(
-        torch.allclose(actual.to(expected), each.to(expected), FREQUENCY_TOLERANCE, 0)
-        for each in (expected, half, bfloat, half.to(_BFLOAT), bfloat.to(_HALF))
-    )
+    roundings, slack = _roundings(expected, actual.device, actual.dtype)
+    return ((actual.flatten().float() - roundings).abs() <= slack).all(-1).any()
 
 
-def watch(module: Any, fresh: nn.Module) -> bool:
+@functools.lru_cache(maxsize=64)  # on a GPU, this would add a dozen launches to every decode step
+def _roundings(values: Tensor, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """What casts can make of the values, one result to a row, and how far a match may be from each."""
+    values = values.flatten().to(device)
+    half, bfloat = values.half(), values.bfloat16()
+    casts = (values, values.to(dtype), half, bfloat, half.bfloat16(), bfloat.half())
+    roundings = torch.stack([each.float() for each in casts])
+    return roundings, FREQUENCY_TOLERANCE * roundings.abs()
+
+
+def watch_buffers(module: Any, fresh: nn.Module) -> bool:
     """Keep what a fresh module makes its tables from, to compare with later. Raises if someone chose others.
 
     Returns whether the module's own values were rounded or unset.
@@ -47,9 +54,9 @@ def watch(module: Any, fresh: nn.Module) -> bool:
     kept, unset, drifted = {}, {}, False
     for name, expected in values.items():
         actual: Any = getattr(module, name, None)
-        is_real = isinstance(actual, Tensor) and not actual.is_meta
-        if holds(actual, expected):
-            drifted |= is_real and not torch.equal(actual.to(expected), expected)
+        has_values = isinstance(actual, Tensor) and not actual.is_meta
+        if matches(actual, expected):
+            drifted |= has_values and not torch.equal(actual.to(expected), expected)
         elif "original" not in name and _followed_a_long_call(module):
             continue
         elif _is_unset(actual, expected, getattr(module, _twin(name), None)):
@@ -58,7 +65,7 @@ def watch(module: Any, fresh: nn.Module) -> bool:
             raise Unrecognised(
                 f"its {name} is not the one that its config gives; put the change in the config"
             )
-        kept[name] = expected.to(actual.device) if is_real else expected
+        kept[name] = expected.to(actual.device) if has_values else expected
     for name, value in (unset | {"_stock_values": kept}).items():
         setattr(module, name, value)
     return drifted or bool(unset)
@@ -82,7 +89,7 @@ def _is_unset(actual: Any, expected: Any, twin: Any) -> bool:
     """Memory as `to_empty` leaves it. An edit spares the twin, or some values, or keeps them falling."""
     if not isinstance(actual, Tensor) or actual.shape != expected.shape or actual.requires_grad:
         return False
-    if twin is actual or (isinstance(twin, Tensor) and not twin.is_meta and holds(twin, expected)):
+    if twin is actual or (isinstance(twin, Tensor) and not twin.is_meta and matches(twin, expected)):
         return False
     values, expected = actual.to(expected).flatten(), expected.flatten()
     falls = values[0] > 1e-20 and (values >= 0).all() and (values.diff() <= 0).all()
@@ -94,22 +101,23 @@ class WatchesBuffers:
 
     _stock_values: Mapping[str, Any] = MappingProxyType({})
 
-    def check_unedited(self) -> None:
+    def check_unedited(self, decoding: bool = False) -> None:
         for name, expected in self._stock_values.items():
             require(
-                holds(getattr(self, name, None), expected),
+                matches(getattr(self, name, None), expected),
                 f"{name} of {type(self).__name__} was changed after patch, whose exact tables follow the "
                 "config; call unpatch before changing it, or give swap an encoding with those frequencies",
+                decoding=decoding,
             )
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         """Values that were right stay right through `to_empty`, which would look like an edit."""
         values: Any = self._stock_values
-        intact = [name for name, each in values.items() if holds(getattr(self, name, None), each)]
+        intact = [name for name, each in values.items() if matches(getattr(self, name, None), each)]
         super()._apply(*args, **kwargs)  # type: ignore[misc]
         for name in intact:
             if isinstance(actual := getattr(self, name), Tensor) and not actual.is_meta:
                 values[name] = values[name].to(actual.device)
-                if not holds(actual, values[name]):
+                if not matches(actual, values[name]):
                     setattr(self, name, values[name].to(actual, copy=True))
         return self

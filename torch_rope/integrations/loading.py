@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from torch_rope._core.checks import import_extra
+from torch_rope.config.record import encoding_from_dict, is_rectified
 from torch_rope.integrations import adapters, history, stored
 from torch_rope.integrations.choice import Choice
 from torch_rope.integrations.context import extend, extend_context
@@ -30,11 +31,26 @@ _TASK_CLASSES = {
 
 
 def load_pretrained(folder: str | os.PathLike[str], *, model_class: Any = None, **options: Any) -> Any:
-    """Load a transformers model with the encoding that it was saved with. A rotary model comes patched.
+    """Load a transformers model with the encoding that it was saved with. No code from the folder is run.
 
-    `folder` may also be a Hub id. A PEFT adapter's gives a PEFT model: the base, the change and the adapter.
-    `model_class` picks another head than the saved one, and may be an Auto class. `options`, such as `dtype`,
-    go to `from_pretrained`. No code from the folder is ever run.
+    Args:
+        folder: A folder or Hub id with what `save_pretrained` wrote, for a model or for a PEFT adapter.
+        model_class: Another head than the saved one, as a model class or an Auto class.
+        **options: Arguments of `from_pretrained`, such as `dtype`, `revision`, `subfolder` and `token`. An
+            adapter also takes `is_trainable` and `adapter_name`.
+
+    Returns:
+        The model, patched if it is rotary. For an adapter, it is a PEFT model on the changed base.
+
+    Example:
+        >>> import tempfile
+        >>> from transformers import GPT2Config, GPT2Model
+        >>> model = GPT2Model(GPT2Config(n_embd=16, n_head=2, n_layer=1))
+        >>> report = swap(model, "rotary")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     model.save_pretrained(folder)
+        ...     load_pretrained(folder).wpe.encoding.head_dim
+        8
     """
     transformers = import_transformers()
     if options.pop("trust_remote_code", False):
@@ -61,7 +77,7 @@ def _load_model(folder: Any, model_class: Any, options: dict[str, Any]) -> Any:
         delattr(options["config"], stored.WEIGHTS_KEY)
     loaded = _stand_in(_architecture(config, model_class), record).from_pretrained(folder, **options)
     model = loaded[0] if options.get("output_loading_info") else loaded
-    if stored.is_rectified(record):  # it is checked by a trial run, which needs the weights
+    if is_rectified(record):  # it is checked by a trial run, which needs the weights
         extend(model, record["context"], Report(""))
     stored.hide_theta(model.config)
     with suppress(ValueError):  # a model that cannot be patched is right as it is
@@ -72,11 +88,11 @@ def _load_model(folder: Any, model_class: Any, options: dict[str, Any]) -> Any:
 def _load_adapter(folder: str, file: Path, model_class: Any, options: dict[str, Any]) -> Any:
     peft, transformers = import_extra("peft", "dev"), import_transformers()
     entries = json.loads(file.read_bytes())
-    record = adapters.read_record(entries)
+    record = adapters.adapter_record(entries)
     peft_options = _picked(options, (*_HUB_OPTIONS, *_PEFT_OPTIONS))
     options = {key: value for key, value in options.items() if key not in _PEFT_OPTIONS}
     options |= {"subfolder": "", "revision": entries.get("revision") or "main"}
-    base = record["base_model_name_or_path"]
+    base = record.get("base_model_name_or_path")
     if not base:
         raise ValueError(
             f"the adapter in {folder!r} names no base model; save the changed base too, and call "
@@ -92,7 +108,7 @@ def _load_adapter(folder: str, file: Path, model_class: Any, options: dict[str, 
     model = loaded[0] if options.get("output_loading_info") else loaded
     if "changes" in record:
         _repeat_changes(model, record)
-        if record["vocab_size"] != getattr(model.config.get_text_config(), "vocab_size", None):
+        if record.get("vocab_size") != getattr(model.config.get_text_config(), "vocab_size", None):
             model.resize_token_embeddings(record["vocab_size"], mean_resizing=False)
     wrapped = peft.PeftModel.from_pretrained(model, folder, **peft_options)
     return (wrapped, loaded[1]) if options.get("output_loading_info") else wrapped
@@ -107,7 +123,7 @@ def _repeat_changes(model: Any, record: dict[str, Any]) -> None:
             named = change["encoding"]
             swap(
                 model,
-                named if isinstance(named, str) else stored.from_plain(named),
+                named if isinstance(named, str) else encoding_from_dict(named),
                 length=change.get("length"),
             )
         else:
@@ -151,7 +167,7 @@ def _stand_in(architecture: Any, record: dict[str, Any]) -> Any:
         stored.write(config, {})
         model = architecture(config, *args, **kwargs)
         if "encoding" in record:
-            swap_pretrained(model, Choice.checked(stored.from_plain(record["encoding"])), Report(""))
+            swap_pretrained(model, Choice.checked(encoding_from_dict(record["encoding"])), Report(""))
         stored.write(model.config, record)
         add_mixin(model.config, stored.SavesForAnyLoader)
         stored.reveal_theta(model.config)  # from_pretrained goes on to fill the stock buffers from it
