@@ -117,7 +117,7 @@ def test_a_compiled_prefill_and_decode(capacity, window, padded):
             expected[:, start:stop],
             **CLOSE,
         )
-    assert counter.frame_count <= 3
+    assert counter.frame_count <= (3 if torch.__version__ >= "2.9" else 4)  # older ones fix the first length
 
 
 @pytest.mark.parametrize(
@@ -240,7 +240,8 @@ def test_other_modules_need_two_graphs(build):
 
 def test_a_compiled_transformer_trains_under_inductor():
     model = tr.Transformer(50, 32, 4, 2, encoding=tr.RotaryEmbedding(8), qk_norm=True, sliding_window=5)
-    tokens = torch.randint(50, (2, 20))
+    # Distinct, because on one thread torch 2.6 compiles a wrong gradient for an nn.Embedding row used twice.
+    tokens = torch.randperm(50)[:40].view(2, 20)
     assert_same_with_gradients(
         [counted(model, "inductor")[0](tokens)], [model(tokens)], list(model.parameters())
     )

@@ -27,7 +27,7 @@ def positions_from_mask(attention_mask: Tensor) -> Tensor:
     Args:
         attention_mask: (batch, seq) or (seq,), with 1 for a real token.
 
-    Example:
+    Examples:
         >>> positions_from_mask(torch.tensor([[0, 0, 1, 1], [1, 1, 1, 0]])).tolist()
         [[0, 0, 0, 1], [0, 1, 2, 0]]
     """
@@ -42,7 +42,7 @@ def packed_positions(cu_seqlens: Tensor | Sequence[int], total: int | None = Non
         cu_seqlens: 0, then the running total of the documents' lengths.
         total: Its last value. Passing it saves waiting for a GPU.
 
-    Example:
+    Examples:
         >>> packed_positions([0, 3, 5]).tolist()
         [0, 1, 2, 0, 1]
     """
@@ -59,7 +59,7 @@ def grid_positions(
         prefix_tokens: Tokens before the patches, such as CLS. They get 0 on every axis, which leaves them unrotated.
         device: Where to make them.
 
-    Example:
+    Examples:
         >>> grid_positions((2, 2), prefix_tokens=1)[:, 0].tolist()
         [[0, 0, 0, 1, 1], [0, 0, 1, 0, 1]]
     """
@@ -83,7 +83,7 @@ def multimodal_positions(
             Qwen2.5-VL. Each segment starts one past the largest position before it.
         device: Where to make them.
 
-    Example:
+    Examples:
         >>> multimodal_positions([1, (2, 2), 1])[:, 0].tolist()
         [[0, 1, 1, 1, 1, 3], [0, 1, 1, 2, 2, 3], [0, 1, 2, 1, 2, 3]]
     """
@@ -115,7 +115,7 @@ def mrope_axes(sections: Sequence[int], pattern: str = "chunked") -> tuple[int, 
         sections: The numbers of pairs for time, height and width.
         pattern: "chunked", "interleaved" or "spatial_first".
 
-    Example:
+    Examples:
         >>> mrope_axes((3, 2, 2), "chunked")  # Qwen2-VL
         (0, 0, 0, 1, 1, 2, 2)
         >>> mrope_axes((3, 2, 2), "interleaved")  # Qwen3-VL
@@ -148,7 +148,7 @@ def shard_indices(
         zigzag: By default, the row is cut into equal pieces. Zigzag evens out causal attention's work: each
             document is cut into 2 * world_size pieces, and a rank takes one from each end.
 
-    Example:
+    Examples:
         >>> shard_indices([0, 4, 12], rank=0, world_size=2, zigzag=True).tolist()
         [0, 3, 4, 5, 10, 11]
     """
@@ -166,7 +166,7 @@ def shard_positions(
         world_size: The number of ranks.
         zigzag: As in `shard_indices`.
 
-    Example:
+    Examples:
         >>> shard_positions([0, 5, 8], rank=1, world_size=2).tolist()
         [4, 0, 1, 2]
     """

@@ -83,7 +83,7 @@ class Linear(Scaling):
     Args:
         factor: The new length over the trained one.
 
-    Example:
+    Examples:
         >>> from torch_rope import RotaryEmbedding
         >>> RotaryEmbedding(4, scaling=Linear(2)).frequencies().tolist()
         [0.5, 0.005]
@@ -105,7 +105,7 @@ class NTK(Scaling):
     Args:
         factor: The new length over the trained one.
 
-    Example:
+    Examples:
         >>> from torch_rope import RotaryEmbedding
         >>> RotaryEmbedding(4, scaling=NTK(2)).frequencies().tolist()
         [1.0, 0.005]
@@ -128,7 +128,7 @@ class DynamicNTK(LengthDependent):
         factor: NTK's factor is 1 + factor * (length / original_length - 1).
         original_length: The trained length, in tokens.
 
-    Example:
+    Examples:
         >>> from torch_rope import RotaryEmbedding
         >>> RotaryEmbedding(4, scaling=DynamicNTK(1, 100)).frequencies(length=200).tolist()
         [1.0, 0.005]
@@ -164,7 +164,7 @@ class YaRN(Scaling):
         mscale_all_dim: DeepSeek's weight for a like factor that is taken out of cos and sin, and put on the softmax.
         scale_softmax: False leaves the softmax alone.
 
-    Example:
+    Examples:
         >>> from torch_rope import RotaryEmbedding
         >>> round(RotaryEmbedding(64, scaling=YaRN(4, 2048)).attention_factor, 3)
         1.139
@@ -230,7 +230,7 @@ class Llama3(Scaling):
         low_freq_factor: Pairs with fewer turns than this are divided by `factor`.
         high_freq_factor: Pairs with more turns than this are kept.
 
-    Example:
+    Examples:
         >>> from torch_rope import RotaryEmbedding
         >>> RotaryEmbedding(4, scaling=Llama3(8, 100)).frequencies().tolist()
         [1.0, 0.00125]
@@ -268,7 +268,7 @@ class LongRoPE(LengthDependent):
         factor: The new length over the trained one. It only sets the default `attention_factor`.
         attention_factor: Multiplies cos and sin.
 
-    Example:
+    Examples:
         >>> from torch_rope import RotaryEmbedding
         >>> RotaryEmbedding(4, scaling=LongRoPE([1, 1], [2, 4], 100)).frequencies(length=101).tolist()
         [0.5, 0.0025]
@@ -322,7 +322,7 @@ class Proportional(Scaling):
         fraction: The share of the pairs that turn.
         factor: How much slower they turn.
 
-    Example:
+    Examples:
         >>> from torch_rope import RotaryEmbedding
         >>> RotaryEmbedding(4, scaling=Proportional(0.5)).frequencies().tolist()
         [1.0, 0.0]

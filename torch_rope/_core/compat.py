@@ -178,6 +178,14 @@ def autograd_allows_writing(x: Tensor) -> bool | None:
     return not x._base.is_leaf and _creation_meta(x) == _ORDINARY_VIEW
 
 
+def write_count(x: Tensor) -> object:
+    """How often a tensor was changed in place. One made in inference mode keeps no count.
+
+    If torch does not tell, the result equals no other, so the tensor counts as changed.
+    """
+    return 0 if x.is_inference() else getattr(x, "_version", object())
+
+
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Fail where `condition` is false, without making the host wait and without breaking a graph."""
     if is_transformed():  # vmap has no assertions
@@ -221,6 +229,13 @@ def has_hooks(module: nn.Module) -> bool:
         or everywhere._global_backward_hooks
         or everywhere._global_backward_pre_hooks
     ) and (is_dynamo_compiling() or is_eager())
+
+
+def remove_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
+    """For a hook whose handle was lost, as in a copy of the module."""
+    hooks = getattr(module, "_forward_pre_hooks", {})
+    for key in [key for key, each in hooks.items() if each is hook]:
+        del hooks[key]
 
 
 def with_parameters(module: Any, replacements: Mapping[Any, Tensor]) -> Any:

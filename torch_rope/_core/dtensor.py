@@ -29,7 +29,7 @@ def spans(x: Any) -> list[Span]:
         if type(place) is Shard:  # FSDP's strided shards are not one span
             start, size = held[place.dim]
             share = (size + mesh.size(axis) - 1) // mesh.size(axis)  # as torch.chunk cuts it
-            first = min(share * mesh.get_local_rank(axis), size)
+            first = min(share * mesh.get_coordinate()[axis], size)
             held[place.dim] = start + first, min(share, size - first)
         elif not (place.is_replicate() or place.is_partial()):
             raise ValueError(

@@ -44,7 +44,7 @@ _lock = threading.Lock()
 def cache_info() -> list[TableInfo]:
     """List the cached cos and sin tables, oldest first.
 
-    Example:
+    Examples:
         >>> from torch_rope import RotaryEmbedding
         >>> clear_cache()
         >>> _ = RotaryEmbedding(64).rotate(torch.zeros(1, 1, 1000, 64))
@@ -59,7 +59,7 @@ def cache_info() -> list[TableInfo]:
 def clear_cache() -> None:
     """Free the cached tables. They are built again when needed.
 
-    Example:
+    Examples:
         >>> clear_cache()
         >>> cache_info()
         []

@@ -28,6 +28,7 @@ from torch_rope._cpu.intrinsics import (
 from torch_rope._cpu.rotary_math import Variant, emit_head, emit_inverse_rms, emit_row, emit_split_row
 
 MAX_TILE = 256
+_NORMS_AT_ONCE = 8
 _ROW_BYTES_PER_TILE = 2**17
 _NO_POSITIONS, _INT64, _INT32, _FLOAT64, _FLOAT32 = range(5)
 POSITION_KINDS = {torch.int64: _INT64, torch.int32: _INT32, torch.float64: _FLOAT64, torch.float32: _FLOAT32}
@@ -107,7 +108,7 @@ def compile_kernel(variant: Variant) -> Any:
     backward, splits_rows, per_head = variant.inverse, variant.splits_rows, variant.per_head
     rotate_head, measure = emitter(emit_head, variant), emitter(emit_inverse_rms, variant)
     compute_row, split_row = emitter(emit_row, variant), emitter(emit_split_row, variant)
-    new_scales = stack_array(types.float64, 2)
+    new_scales = stack_array(types.float64, _NORMS_AT_ONCE)
     new_rows = stack_array(types.uint8, largest_tile(variant) * row_bytes)
     new_addresses = stack_array(types.int64, MAX_TILE)
     new_position = stack_array(types.float64, max(num_axes, 1))
@@ -172,17 +173,19 @@ def compile_kernel(variant: Variant) -> Any:
                     out = job.targets[side] + _distance(target, batch, head, first + slot)
                     saved = norms.norm_inputs[side] + _distance(norm_input, batch, head, first + slot)
                     run = heads if heads_inside else count
-                    if has_norms and run:
-                        measure((scales, saved if backward else x, eps))
                     for inner in range(run):
-                        # A head ahead, so that the wait for its square root is spent rotating this one.
-                        if has_norms and inner + 1 < run:
-                            ahead = saved + input_step if backward else x + source_step
-                            measure((scales + 8 * (~inner & 1), ahead, eps))
+                        # Several heads at once, so that their waits for a square root overlap.
+                        for ahead in range(
+                            min(_NORMS_AT_ONCE, run - inner)
+                            if has_norms and inner % _NORMS_AT_ONCE == 0
+                            else 0
+                        ):
+                            head_start = saved + ahead * input_step if backward else x + ahead * source_step
+                            measure((scales + 8 * ahead, head_start, eps))
                         cos = rows[outer if heads_inside else inner]
                         if per_head:
                             cos += (inner if heads_inside else outer) // heads_per_row * angle_strides.head
-                        scale = scales + 8 * (inner & 1)
+                        scale = scales + 8 * (inner % _NORMS_AT_ONCE)
                         rotate_head((x, out, cos, cos + sin_after_cos, weight, scale, saved, weight_grad))
                         x, out, saved = x + source_step, out + target_step, saved + input_step
 

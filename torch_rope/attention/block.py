@@ -117,7 +117,7 @@ class Attention(SelfAttention):
         scale: Multiplies the scores. The default is 1 / sqrt(head_dim).
         context_dim: The width of the context in cross-attention, if it is not `dim`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from torch_rope import RotaryEmbedding
         >>> attn, cache = Attention(64, 4, encoding=RotaryEmbedding(16), causal=True), KVCache()

@@ -30,7 +30,7 @@ class KVCache:
         capacity: Room for this many tokens from the start. By default, and past it, the room grows by half when
             it runs out. Results never depend on it.
 
-    Example:
+    Examples:
         >>> from torch_rope import Attention
         >>> attn, cache = Attention(64, 4, causal=True), KVCache()
         >>> _ = attn(torch.randn(1, 10, 64), cache=cache)

@@ -37,7 +37,7 @@ class LatentAttention(SelfAttention):
         bias: Whether the projections into the bottlenecks, and the output projection, have a bias.
         dropout: The share of attention weights that is dropped in training.
 
-    Example:
+    Examples:
         >>> from torch_rope import RotaryEmbedding
         >>> attn = LatentAttention(64, 4, encoding=RotaryEmbedding(8), kv_rank=16, rope_dim=8, causal=True)
         >>> attn(torch.randn(1, 5, 64)).shape

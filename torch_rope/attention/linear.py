@@ -31,7 +31,7 @@ class LinearAttention(SelfAttention):
         head_dim: The number of channels in a head. The default is dim / num_heads.
         causal: A token sees itself and earlier tokens only.
 
-    Example:
+    Examples:
         >>> from torch_rope import RotaryEmbedding
         >>> LinearAttention(64, 4, encoding=RotaryEmbedding(16))(torch.randn(1, 5, 64)).shape
         torch.Size([1, 5, 64])

@@ -33,9 +33,11 @@ def sdpa(
         return sdpa(q, k, F.pad(v, (0, width - v.shape[-1])), mask, scale, dropout, causal)[
             ..., : v.shape[-1]
         ]
+    if q.is_cpu and heads != groups and not (CPU_FLASH_TAKES_GROUPS or is_eager()):
+        k, v, groups = k.repeat_interleave(heads // groups, 1), v.repeat_interleave(heads // groups, 1), heads
     # On a GPU, only flash attention takes grouped heads as they are.
     flash_on_gpu = mask is None and q.itemsize == 2 and v.shape[-1] == width <= _MAX_FLASH_WIDTH
-    takes_groups = (CPU_FLASH_TAKES_GROUPS or not is_eager()) if q.is_cpu else flash_on_gpu
+    takes_groups = CPU_FLASH_TAKES_GROUPS if q.is_cpu else flash_on_gpu
     regroup = heads != groups and (queries == 1 or not takes_groups)
     # Latent attention's one head of keys is its values too, and is so dtype that a mask costs less than rereading it.
     if causal and queries != keys and (not aligns_lower_right(q) or (regroup and k is v)):

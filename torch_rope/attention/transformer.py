@@ -41,7 +41,7 @@ class Transformer(nn.Module):
         causal: A token sees itself and earlier tokens only.
         **attention: Further arguments of each `Attention`.
 
-    Example:
+    Examples:
         >>> from torch_rope import RotaryEmbedding
         >>> model = Transformer(100, 32, num_heads=2, num_layers=2, encoding=RotaryEmbedding(16))
         >>> model.generate(torch.tensor([[1, 2, 3]]), 5).shape

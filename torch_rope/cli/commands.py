@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     Returns:
         The exit status.
 
-    Example:
+    Examples:
         >>> main(["inspect", "gpt2", "--json"])  # doctest: +ELLIPSIS
         {"model_type": "gpt2", "kind": "learned", ...}
         0

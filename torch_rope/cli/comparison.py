@@ -56,7 +56,7 @@ def compare(
         A dict. Its "loss" has, for each encoding, the held-out loss in nats per byte at each of "lengths".
         A loss is None past a learned table's end.
 
-    Example:
+    Examples:
         >>> result = compare(settings={"encodings": ["learned"], "multiples": [1, 2], "steps": 1})
         >>> result["lengths"], [loss is None for loss in result["loss"]["learned"]]
         ([64, 128], [False, True])

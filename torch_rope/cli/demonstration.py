@@ -44,7 +44,7 @@ def demo(say: Say = print) -> dict[str, Any]:
     Returns:
         The figures: "backend", "scores", "accuracy", "decoded" and "cache_mismatches".
 
-    Example:
+    Examples:
         >>> demo(say=lambda line: None)["cache_mismatches"]  # doctest: +SKIP
         0
     """

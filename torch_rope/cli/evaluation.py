@@ -60,7 +60,7 @@ def perplexity(
         A dict. Its "loss", in nats per token, and its "perplexity" have one value for each method and
         each of "lengths". A method that does not fit gets None, and a reason in "refused".
 
-    Example:
+    Examples:
         >>> perplexity("EleutherAI/pythia-70m", lengths=[2048], methods=["yarn"])["lengths"]  # doctest: +SKIP
         [2048]
     """

@@ -54,7 +54,7 @@ def plot_losses(result: Mapping[str, Any], output: FilePath, *, unit: str = "byt
     Returns:
         The path of the picture.
 
-    Example:
+    Examples:
         >>> result = {"trained_length": 64, "lengths": [64, 128], "loss": {"rotary": [1.5, 1.9]}}
         >>> plot_losses(result, "losses.png").name  # doctest: +SKIP
         'losses.png'

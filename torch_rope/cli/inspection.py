@@ -47,7 +47,7 @@ def inspect_config(
         The config's `Description` as a dict that `json.dumps` takes. Each distinct layer also has its
         attention `window`, the `factors` of its scaling rule, and its `waves`.
 
-    Example:
+    Examples:
         >>> inspect_config("qwen3-8b")["layers"][0]["waves"]["pairs_without_a_turn"]
         23
     """
@@ -108,7 +108,7 @@ def format_inspection(facts: dict[str, Any]) -> str:
     Returns:
         One table for the model, and one for each distinct layer.
 
-    Example:
+    Examples:
         >>> print(format_inspection(inspect_config("gpt2")).splitlines()[0])
         model type        gpt2
     """

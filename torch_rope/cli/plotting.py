@@ -46,7 +46,7 @@ def plot_config(
     Returns:
         The path of the picture.
 
-    Example:
+    Examples:
         >>> plot_config("gemma-3-4b", "gemma.svg", layer="full_attention").name  # doctest: +SKIP
         'gemma.svg'
     """

@@ -36,7 +36,7 @@ def attention_from_config(
     Returns:
         The block with its rotary encoding. An encoding that is added at the input is left out.
 
-    Example:
+    Examples:
         >>> attention_from_config({"model_type": "qwen3", "hidden_size": 256, "head_dim": 8}).head_dim
         8
     """
@@ -103,7 +103,7 @@ def latent_attention_from_config(
     Returns:
         The block with its rotary encoding, ready for the checkpoint's weights.
 
-    Example:
+    Examples:
         >>> sizes = {"hidden_size": 64, "num_attention_heads": 2, "kv_lora_rank": 8, "q_lora_rank": 8}
         >>> config = {"model_type": "deepseek_v3", "qk_nope_head_dim": 8, "v_head_dim": 8, **sizes}
         >>> latent_attention_from_config(config).encoding.head_dim

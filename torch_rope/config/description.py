@@ -19,7 +19,7 @@ class Recipe:
             or "derived" for one that follows from the others.
         notes: What the encoding does not cover, and how to build positions that are not plain.
 
-    Example:
+    Examples:
         >>> from torch_rope.config import describe
         >>> recipe = describe("qwen3-8b").recipe()
         >>> recipe.kind, recipe.settings["theta"], recipe.origins["theta"]
@@ -41,7 +41,7 @@ class LayerDescription:
         rope_label: Its key in `rope_parameters`. In nearly all families that is its type.
         recipe: How to build its encoding, or None if it uses no positions.
 
-    Example:
+    Examples:
         >>> from torch_rope.config import describe
         >>> describe("gemma-3-4b").layer(0).type
         'sliding_attention'
@@ -64,7 +64,7 @@ class Description:
         trained_length: The context before anything stretched it.
         layers: One entry for each layer.
 
-    Example:
+    Examples:
         >>> from torch_rope.config import describe
         >>> description = describe("llama-3.1-8b")
         >>> description.depth, description.trained_length, description.max_length

@@ -26,7 +26,7 @@ def to_config(encoding: PositionEncoding) -> dict[str, Any]:
         spellings (`rope_theta` with `rope_scaling`, and `rope_parameters`), and any length that the
         scaling rule reads at the top level.
 
-    Example:
+    Examples:
         >>> from torch_rope.scaling import Linear
         >>> keys = to_config(RotaryEmbedding(64, 5e5, scaling=Linear(2.0)))
         >>> keys["head_dim"], keys["rope_theta"], keys["rope_scaling"]

@@ -50,7 +50,7 @@ def from_config(
         The encoding, or None if the model or layer uses no positions. Learned values are freshly
         initialised, since a config does not hold them.
 
-    Example:
+    Examples:
         >>> from_config("qwen3-8b").theta
         1000000.0
         >>> from_config("gemma-3-4b", layer="sliding_attention").theta
@@ -72,7 +72,7 @@ def rotary_from_config(source: Source, *, layer: int | str | None = None, **opti
     Returns:
         The layer's rotary encoding.
 
-    Example:
+    Examples:
         >>> rotary_from_config("llama-2-7b", theta=5e5).theta
         500000.0
     """
@@ -112,7 +112,7 @@ def describe(
     Returns:
         The settings of each layer's encoding, and where each came from.
 
-    Example:
+    Examples:
         >>> recipe = describe("gemma-3-4b").recipe(layer=5)
         >>> recipe.settings["scaling"], recipe.origins["scaling"], recipe.origins["interleaved"]
         (Linear(factor=8.0), 'file', 'family')

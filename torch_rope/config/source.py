@@ -31,7 +31,7 @@ def presets() -> list[str]:
     Returns:
         The names in alphabetical order. Each is a `source` for `from_config`.
 
-    Example:
+    Examples:
         >>> "qwen3-8b" in presets()
         True
     """

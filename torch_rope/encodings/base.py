@@ -28,7 +28,7 @@ class PositionEncoding(nn.Module):
         relative_bias: It adds a bias that depends on the head and the distance alone, so one row serves all
             queries. A subclass that overrides how it encodes must set this again.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from torch_rope import Attention
         >>> class Recency(PositionEncoding):

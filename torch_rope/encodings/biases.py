@@ -86,7 +86,7 @@ class ALiBi(_HeadBias):
         max_bias: The slopes fall geometrically, down to 2 ** -max_bias.
         scale: Multiplies the slopes.
 
-    Example:
+    Examples:
         >>> ALiBi(8)(torch.tensor([2]), torch.arange(3))[:2]
         tensor([[[-1.0000, -0.5000, -0.0000]],
         <BLANKLINE>
@@ -151,7 +151,7 @@ class T5Bias(_HeadBias):
         max_distance: All distances from here on share the last bucket.
         bidirectional: Gives half of the buckets to later keys. T5's decoder has False.
 
-    Example:
+    Examples:
         >>> T5Bias(8)(torch.arange(5), torch.arange(7)).shape
         torch.Size([8, 5, 7])
     """
@@ -222,7 +222,7 @@ class ShawRelative(PositionEncoding):
         head_dim: The number of channels in a head.
         max_distance: Larger distances, either way, count as this one.
 
-    Example:
+    Examples:
         >>> ShawRelative(16, 4)(torch.randn(1, 2, 5, 16), torch.arange(5), torch.arange(7)).shape
         torch.Size([1, 2, 5, 7])
     """

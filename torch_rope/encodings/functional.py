@@ -31,7 +31,7 @@ def apply_rotary(
         inplace: Overwrite `x`.
         rotary_start: The first channel that rotates.
 
-    Example:
+    Examples:
         >>> import torch
         >>> angle = torch.tensor([[torch.pi / 2]])
         >>> apply_rotary(torch.tensor([[[[2.0, 0.0]]]]), angle.cos(), angle.sin()).round().abs().flatten()

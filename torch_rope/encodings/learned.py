@@ -47,7 +47,7 @@ class _LearnedTable(AbsoluteEncoding):
         Returns:
             A tensor with the shape and dtype of `x`.
 
-        Example:
+        Examples:
             >>> table = LearnedEmbedding(16, 8)
             >>> torch.equal(table(torch.zeros(3, 8), offset=5), table.weight[5:8])
             True
@@ -68,7 +68,7 @@ class _LearnedTable(AbsoluteEncoding):
         Returns:
             The row of each position, (..., dim).
 
-        Example:
+        Examples:
             >>> LearnedEmbedding(16, 8).rows(torch.tensor([[0, 5]])).shape
             torch.Size([1, 2, 8])
         """
@@ -113,7 +113,7 @@ class LearnedEmbedding(_LearnedTable):
         index_offset: How many reserved rows come before that of position 0. OPT and BART have 2.
             `weight` is (max_positions + index_offset, dim).
 
-    Example:
+    Examples:
         >>> LearnedEmbedding(1024, 8)(torch.zeros(1, 1025, 8))
         Traceback (most recent call last):
         IndexError: position 1024 is outside the table: max_positions=1024 allows 0 to 1023; see resize()
@@ -132,7 +132,7 @@ class LearnedEmbedding(_LearnedTable):
         Returns:
             This module.
 
-        Example:
+        Examples:
             >>> LearnedEmbedding(512, 8).resize(1024, "extend").weight.shape
             torch.Size([1024, 8])
         """
@@ -159,7 +159,7 @@ class LearnedGridEmbedding(_LearnedTable):
         prefix_tokens: How many tokens, such as CLS, come before the patches and have rows of their own.
             `weight` is (prefix_tokens + patches, dim).
 
-    Example:
+    Examples:
         >>> LearnedGridEmbedding((14, 14), 8, prefix_tokens=1)(torch.zeros(2, 197, 8)).shape
         torch.Size([2, 197, 8])
     """
@@ -189,7 +189,7 @@ class LearnedGridEmbedding(_LearnedTable):
         Returns:
             This module.
 
-        Example:
+        Examples:
             >>> LearnedGridEmbedding((16, 16), 8).resize((12, 20), "bilinear", antialias=True).weight.shape
             torch.Size([240, 8])
         """

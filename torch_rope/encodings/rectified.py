@@ -23,7 +23,7 @@ class Rectified(WrappedRotary):
         group: A larger distance d counts as window + (d - window) / group. By default, it counts as `window`.
         start: Queries at positions below this use plain `rope`, so that short input stays exactly as it was.
 
-    Example:
+    Examples:
         >>> from torch_rope import Attention
         >>> encoding = Rectified(RotaryEmbedding(16), 512, start=1024)
         >>> Attention(64, 4, encoding=encoding, causal=True)(torch.randn(1, 5, 64)).shape

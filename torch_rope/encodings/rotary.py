@@ -53,7 +53,7 @@ class RotaryEmbedding(PositionEncoding):
     Attributes:
         softmax_scale_factor: Your own attention should multiply its scale by this. `Attention` does.
 
-    Example:
+    Examples:
         >>> rope = RotaryEmbedding(64)
         >>> q, k = torch.randn(2, 8, 10, 64), torch.randn(2, 2, 10, 64)
         >>> near, far = rope(q, k), rope(q, k, offset=1_000_000)
@@ -117,7 +117,7 @@ class RotaryEmbedding(PositionEncoding):
             layer: A layer's index or type. It is required if the layers differ.
             **overrides: The other arguments of `torch_rope.from_config`.
 
-        Example:
+        Examples:
             >>> RotaryEmbedding.from_config("qwen3-8b").head_dim
             128
         """
@@ -140,7 +140,7 @@ class RotaryEmbedding(PositionEncoding):
             theta: The base of each axis's frequencies.
             **options: Further arguments of `RotaryEmbedding`.
 
-        Example:
+        Examples:
             >>> RotaryEmbedding.axial(128, (16, 56, 56), theta=1e4, interleaved=True).num_axes
             3
         """
@@ -180,7 +180,7 @@ class RotaryEmbedding(PositionEncoding):
             theta: The base of the initial frequencies.
             **options: Further arguments of `RotaryEmbedding`.
 
-        Example:
+        Examples:
             >>> RotaryEmbedding.mixed(64, num_heads=3).learned_frequencies.shape
             torch.Size([2, 3, 32])
         """
@@ -274,7 +274,7 @@ class RotaryEmbedding(PositionEncoding):
             length: As in `forward`. A rule that depends on the length needs it.
             inplace: Overwrite `k`.
 
-        Example:
+        Examples:
             >>> rope, k = RotaryEmbedding(8), torch.randn(1, 2, 5, 8)
             >>> torch.allclose(rope.shift(rope.rotate(k, offset=9), -9), rope.rotate(k), atol=1e-5)
             True

@@ -47,7 +47,7 @@ class SinusoidalEmbedding(AbsoluteEncoding):
         index_offset: Added to every position.
         num_axes: For a grid, whose axes share the channels equally. Positions are then (axes, batch or 1, seq).
 
-    Example:
+    Examples:
         >>> SinusoidalEmbedding(4)(torch.zeros(2, 4))
         tensor([[0.0000, 1.0000, 0.0000, 1.0000],
                 [0.8415, 0.5403, 0.0100, 0.9999]])

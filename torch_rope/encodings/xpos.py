@@ -30,7 +30,7 @@ class XPos(WrappedRotary):
         gamma: The smaller it is, the more the fast pairs decay.
         interleaved: True pairs neighbouring channels. The default pairs the two halves.
 
-    Example:
+    Examples:
         >>> from torch_rope import Attention
         >>> Attention(64, 4, encoding=XPos(16), causal=True)(torch.randn(1, 5, 64)).shape
         torch.Size([1, 5, 64])

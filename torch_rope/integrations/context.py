@@ -35,7 +35,7 @@ def extend_context(
     Returns:
         A report of what changed, and of the layers that were left as they are.
 
-    Example:
+    Examples:
         >>> from transformers import LlamaConfig, LlamaForCausalLM
         >>> sizes = dict(vocab_size=9, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
         >>> model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=4))

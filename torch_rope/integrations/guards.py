@@ -16,11 +16,3 @@ def require(condition: Tensor | bool, message: str, *, decoding: bool = False) -
         assert_on_device(condition, message)
     elif not condition:
         raise ValueError(message)
-
-
-def write_count(x: Tensor) -> object:
-    """How often a tensor was changed in place. One made in inference mode keeps no count.
-
-    If torch does not tell, the result equals no other, so the tensor counts as changed.
-    """
-    return 0 if x.is_inference() else getattr(x, "_version", object())

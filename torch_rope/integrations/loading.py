@@ -42,7 +42,7 @@ def load_pretrained(folder: str | os.PathLike[str], *, model_class: Any = None, 
     Returns:
         The model, patched if it is rotary. For an adapter, it is a PEFT model on the changed base.
 
-    Example:
+    Examples:
         >>> import tempfile
         >>> from transformers import GPT2Config, GPT2Model
         >>> model = GPT2Model(GPT2Config(n_embd=16, n_head=2, n_layer=1))

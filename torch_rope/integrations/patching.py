@@ -48,7 +48,7 @@ def patch(model: nn.Module) -> Report:
     Returns:
         A report of what was replaced, and of what was left and why.
 
-    Example:
+    Examples:
         >>> from transformers import LlamaConfig, LlamaForCausalLM
         >>> sizes = dict(vocab_size=9, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
         >>> model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=4))
@@ -84,7 +84,7 @@ def unpatch(model: nn.Module) -> Report:
     Returns:
         A report of the modules that were restored.
 
-    Example:
+    Examples:
         >>> from transformers import LlamaConfig, LlamaForCausalLM
         >>> sizes = dict(vocab_size=9, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
         >>> model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=4))

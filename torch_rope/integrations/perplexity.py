@@ -21,7 +21,7 @@ def final_token_loss(model: Any, tokens: Tensor, context: int, *, scored: int = 
     Returns:
         The mean loss in nats. The perplexity is exp of this.
 
-    Example:
+    Examples:
         >>> from transformers import LlamaConfig, LlamaForCausalLM
         >>> sizes = dict(vocab_size=9, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
         >>> model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=4))

@@ -15,7 +15,7 @@ class Report:
         notes: What else to know, such as which loaders can read the saved model.
         needs_fine_tuning: Whether the weights were trained with other positions than the model now has.
 
-    Example:
+    Examples:
         >>> Report("The model is patched.", changed={"rotary_emb": "exact tables"})
         The model is patched.
           changed rotary_emb: exact tables

@@ -14,11 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from torch_rope._core.angles import CosSin
-from torch_rope._core.compat import has_hooks, is_eager
+from torch_rope._core.compat import has_hooks, is_eager, write_count
 from torch_rope._core.precision import compute_dtype
 from torch_rope.encodings import RotaryEmbedding
 from torch_rope.integrations.frequency_buffers import WatchesBuffers
-from torch_rope.integrations.guards import write_count
 
 # Where a pair's value stands in a row: in both halves, twice in succession, once, or as cos + i sin.
 TableLayout = Literal["halves", "neighbours", "single", "complex"]

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torch_rope._core.checks import check_int
+from torch_rope._core.compat import remove_pre_hook
 from torch_rope.encodings import AbsoluteEncoding, LearnedEmbedding
 from torch_rope.integrations.choice import Choice, kind_of
 from torch_rope.integrations.editing import override, restore, stock_class
@@ -171,9 +172,7 @@ def _encoding(choice: Choice, attention: nn.MultiheadAttention, previous: Any) -
 def _remove_encoding(module: nn.Module) -> None:
     if isinstance(module, AddsAtEntry | AddsToInputs | RotatesHeads):
         del module.position_encoding
-        hooks = module._forward_pre_hooks
-        for key in [key for key, hook in hooks.items() if hook is _avoid_fused_path]:
-            del hooks[key]
+        remove_pre_hook(module, _avoid_fused_path)
         restore(module)
 
 

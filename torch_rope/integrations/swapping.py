@@ -41,7 +41,7 @@ def swap(
     Returns:
         A report of what changed, and of whether the model now needs fine-tuning.
 
-    Example:
+    Examples:
         >>> layer = nn.TransformerEncoderLayer(32, 4)
         >>> swap(layer, "rotary").needs_fine_tuning
         True

@@ -33,7 +33,7 @@ def convert_pairing(
     Returns:
         A new tensor of the same shape.
 
-    Example:
+    Examples:
         >>> convert_pairing(torch.arange(6), head_dim=6, rotary_dim=4, to_interleaved=True).tolist()
         [0, 2, 1, 3, 4, 5]
     """

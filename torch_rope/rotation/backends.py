@@ -50,7 +50,7 @@ def use_backend(name: str) -> Iterator[None]:
     Args:
         name: "torch", "numba" or "triton".
 
-    Example:
+    Examples:
         >>> with use_backend("torch"):
         ...     backend_for(torch.ones(1))
         'torch'
@@ -73,7 +73,7 @@ def backend_for(x: Tensor) -> str:
     Args:
         x: An ordinary tensor with the device, dtype and head width in question.
 
-    Example:
+    Examples:
         >>> backend_for(torch.ones(1, device="meta"))
         'torch'
     """
