@@ -87,9 +87,13 @@ def _check_same(state: list[Tensor], context: Tensor, mask: Tensor | None, mask_
     same = (held == context).all(-1)
     if held_mask is not None:
         same = same | ~held_mask
-    if mask_given and (mask is not None or held_mask is not None):
-        same = same & (held_mask if mask is None else mask if held_mask is None else mask == held_mask)
+    if mask_given:
+        same = same & (_or_all(mask, same) == _or_all(held_mask, same))
     if not is_readable(same):
         assert_on_device(same.all(), _ANOTHER_CONTEXT)
     elif not same.all():
         raise ValueError(_ANOTHER_CONTEXT)
+
+
+def _or_all(mask: Tensor | None, like: Tensor) -> Tensor:
+    return torch.ones_like(like) if mask is None else mask

@@ -48,7 +48,7 @@ def prepare(call: Call) -> Launch | None:
     """None during graph capture, if this variant of the kernel has yet to be checked."""
     device, constants = call.sources[0].device, _constants(call)
     dtypes = [x.dtype for x in (call.sources[0], *call.angles.tensors(), *(call.norm or ())[:2])]
-    variant: Hashable = (device, type(call.angles), call.norm is None, *dtypes, *constants.values())
+    variant: tuple[Any, ...] = (device, type(call.angles), call.norm is None, *dtypes, *constants.values())
     if variant not in _trusted:
         if is_capturing(device):
             if call.rotation.backend:
