@@ -54,6 +54,16 @@ def test_a_compiled_call_refuses_an_additive_mask_too():
         compiled(torch.tensor([[0.0, -1e9]]))
 
 
+def test_a_mask_is_checked_under_vmap_and_grad():
+    masks = torch.tensor([[0.0, 1, 1], [1, 1, 1]])
+    assert torch.vmap(positions_from_mask)(masks).tolist() == [[0, 0, 1], [0, 1, 2]]
+    with pytest.raises(RuntimeError, match="not an additive mask"):
+        torch.vmap(positions_from_mask)(masks.log())
+    block = BLOCKS["rotary"]()
+    with pytest.raises(RuntimeError, match="not an additive mask"):
+        torch.func.grad(lambda x: block(x, attention_mask=masks.log()).sum())(torch.ones(2, 3, 32))
+
+
 GRIDS = {
     "axial": lambda: tr.RotaryEmbedding.axial(8),
     "video": lambda: tr.RotaryEmbedding.axial(8, (4, 2, 2)),

@@ -188,12 +188,13 @@ def write_count(x: Tensor) -> object:
 
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Fail where `condition` is false, without making the host wait and without breaking a graph."""
-    if is_transformed():  # vmap has no assertions
-        return
-    if _assert_async:
+    if _assert_async and not is_transformed():
         _assert_async(condition, message)
-    elif can_wait_for(condition) and not condition:
-        raise RuntimeError(message)
+        return
+    try:  # vmap has no assertions, but an index out of range fails there too
+        condition.new_ones(1).gather(0, condition.logical_not().long().view(1))
+    except RuntimeError as error:
+        raise RuntimeError(message) from error
 
 
 def assume(fact: bool) -> None:

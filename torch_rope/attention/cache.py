@@ -101,7 +101,7 @@ class KVCache:
         """Keep the first `length` tokens, in every layer. A negative `length` drops that many from the end.
 
         It raises, and changes nothing, if a sliding window has dropped tokens that would be needed again, or if
-        the tokens were summed by `LinearAttention`. Under `no_grad`, the last 8 tokens can always be dropped.
+        the tokens were summed by `LinearAttention`. A window keeps 8 more tokens than it needs, for this.
         """
         check_int("length", length, minimum=-sys.maxsize)
         caches = self._with_layers()
@@ -136,10 +136,8 @@ class KVCache:
                 )
             if length == 0 and not self._is_captured():
                 self._buffers, self._slots = [], None
-            elif stop < self._shared:
-                self._buffers = [
-                    buffer[:, :, :stop] for buffer in self._buffers
-                ]  # the next tokens go elsewhere
+            elif stop < self._shared:  # with no room left, the next tokens go elsewhere
+                self._buffers = [buffer[:, :, :stop] for buffer in self._buffers]
             self._stop = stop
         self._length, self.key_padding_mask = length, mask
         self._write_slots()
@@ -198,13 +196,7 @@ class KVCache:
             self._move(new, self._count(_CROPPABLE) if recorded else _with_headroom(keep))
         if not is_eager():
             self._slots = None
-        elif (
-            self._slots is None
-            and self.capacity is not None
-            and keep is None
-            and new[0].is_cuda
-            and not recorded
-        ):
+        elif self._slots is None and self.capacity and keep is None and new[0].is_cuda and not self._shared:
             self._slots = Slots(new[0].shape[0], self._buffers[0].shape[2], new[0].device)
         self._write_slots()
         return everything
