@@ -16,12 +16,13 @@ import torch_rope as tr
 def test_a_cropped_cache_is_as_if_the_tokens_had_never_come(name, window):
     block, x, cache = make_block(name, sliding_window=window), torch.randn(2, 100, 32).double(), tr.KVCache()
     mask = torch.rand(2, 100) > 0.2
-    mask[:, 60:] = True
+    mask[:, 50:] = True
+    mask[0, 57:59] = False  # padding in the window counts against the 8 spare tokens
     block(x[:, :60], attention_mask=mask[:, :60], cache=cache)
     for length in range(60, 100, 8):
-        for junk in torch.randn(2, 8, 32).double().split([1, 1, 6], 1):
+        for junk in torch.randn(2, 6, 32).double().split([1, 1, 4], 1):
             block(junk, cache=cache)
-        cache.crop(length if length % 16 else -8)
+        cache.crop(length if length % 16 else -6)
         step = block(x[:, length : length + 8], cache=cache)
         assert_close(step, block(x[:, : length + 8], attention_mask=mask[:, : length + 8])[:, length:])
 

@@ -87,10 +87,8 @@ class ALiBi(_HeadBias):
         scale: Multiplies the slopes.
 
     Examples:
-        >>> ALiBi(8)(torch.tensor([2]), torch.arange(3))[:2]
-        tensor([[[-1.0000, -0.5000, -0.0000]],
-        <BLANKLINE>
-                [[-0.5000, -0.2500, -0.0000]]])
+        >>> ALiBi(8)(torch.tensor([2]), torch.arange(3))[:2, 0].tolist()
+        [[-1.0, -0.5, 0.0], [-0.5, -0.25, 0.0]]
     """
 
     stateless = relative_bias = True
