@@ -22,6 +22,7 @@ SUITES = {
     "decode": (attention.decode, [4096, 16384]),
     "forms": (attention.forms, [1024, 10240]),
     "blocks": (partial(beside_peers, "Attention blocks", blocks.cases), [2000]),
+    "cross": (partial(beside_peers, "Cross-attention and masks for each query", blocks.cross), [64, 2000]),
     "costs": (costs.costs, [4096]),
 }
 

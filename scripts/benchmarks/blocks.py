@@ -132,6 +132,43 @@ def _scores(tokens: int) -> Iterator[Case]:
         yield type(encoding).__name__, partial(block, x), {peer: partial(ByHand(block, attend), x)}
 
 
+def cross(tokens: int) -> Iterator[Case]:
+    block, (x, memory), cache = tr.Attention(192, 6), torch.randn(2, 1, tokens, 192), tr.KVCache()
+    stock = nn.MultiheadAttention(192, 6, bias=False, batch_first=True).eval()
+    stock.in_proj_weight.copy_(
+        torch.cat([side.weight for side in (block.q_proj, block.k_proj, block.v_proj)])
+    )
+    stock.out_proj.weight.copy_(block.o_proj.weight)
+    theirs = {"nn.MultiheadAttention": lambda: stock(x, memory, memory, need_weights=False)[0]}
+    yield "cross-attention", partial(block, x, context=memory), theirs
+
+    token, keys = x[:, :1], (block.k_proj, block.v_proj)
+    block(token, context=memory, cache=cache)
+    k, v = (side(memory).view(1, tokens, 6, 32).transpose(1, 2) for side in keys)
+    by_hand = {
+        "kept keys": lambda: block.o_proj(sdpa(block.q_proj(token).view(1, 6, 1, 32), k, v).view(1, 1, 192))
+    }
+    yield "its decode step", partial(block, token, cache=cache), by_hand
+    yield (
+        "its decode step, given the context again",
+        partial(block, token, context=memory, cache=cache),
+        by_hand,
+    )
+
+    rotary, rotate, allowed = (
+        tr.Attention(192, 6, encoding=tr.RotaryEmbedding(32)),
+        _rotation(tokens),
+        _causal(tokens),
+    )
+    allowed[:, : tokens // 4] = True
+    masked = ByHand(rotary, lambda q, k, v: sdpa(*rotate(q, k), v, allowed))
+    yield (
+        "prefix mask",
+        partial(rotary, x, attention_mask=allowed[None]),
+        {"a dense mask": partial(masked, x)},
+    )
+
+
 def _linear(tokens: int) -> Iterator[Case]:
     x, rotate = torch.randn(1, tokens, 192), _rotation(tokens)
     block = tr.LinearAttention(192, 6, encoding=tr.RotaryEmbedding(32), causal=True)

@@ -57,6 +57,16 @@ def test_a_cache_projects_its_context_once_and_follows_select_and_crop(name):
             block(x[rows], context=other, context_mask=mask, cache=cache)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_context_that_was_overwritten_is_noticed(mode):
+    block, cache = tr.Attention(32, 4), tr.KVCache()
+    with mode():
+        x, context = torch.randn(2, 1, 32), torch.randn(2, 5, 32)
+        assert_close(block(x, context=context, cache=cache), block(x, context=context, cache=cache))
+        with pytest.raises(ValueError, match="another context"):
+            block(x, context=context.add_(1), cache=cache)
+
+
 @pytest.mark.parametrize(
     ("settings", "call", "message"),
     [

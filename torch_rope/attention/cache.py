@@ -50,6 +50,7 @@ class KVCache:
         self.key_padding_mask: Tensor | None = None  # of the latest call
         self.window: int | None = None
         self.holds = "keys"  # or "sums" for linear attention, or "context" for cross-attention
+        self.checked: list[tuple[weakref.ref[Tensor], object]] = []  # the context as it was given
         self.keep: int | None = None  # how many of the latest tokens a sliding window needs
         self._length = self._stop = 0
         self._shared = 0  # a copy or autograd may be reading this many slots, so they are never written again
@@ -91,7 +92,7 @@ class KVCache:
             picked = [buffer.copy_(new) for buffer, new in zip(self._buffers, picked, strict=True)]
         elif self._slots is not None:
             self._slots = Slots(picked[0].shape[0], picked[0].shape[2], picked[0].device)
-        self._buffers = picked
+        self._buffers, self.checked = picked, []
         self.key_padding_mask = None if self.key_padding_mask is None else self.key_padding_mask[rows]
         self._write_slots()
         for layer in self._layers.values():
@@ -283,7 +284,7 @@ class KVCache:
 
     def __getstate__(self) -> dict[str, Any]:
         self._catch_up()
-        return self.__dict__ | {"_owner": None, "_slots": None}
+        return self.__dict__ | {"_owner": None, "_slots": None, "checked": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(_migrated(state) if "seen" in state else state)
@@ -291,7 +292,7 @@ class KVCache:
 
 def _migrated(state: dict[str, Any]) -> dict[str, Any]:
     """From the pickles of 0.2."""
-    state = dict(state, _slots=None, _shared=state["_stop"])
+    state = dict(state, _slots=None, checked=[], _shared=state["_stop"])
     state.update(_length=state.pop("seen"), key_padding_mask=state.pop("real"), keep=state.pop("_keep"))
     shapes = [buffer.shape[2:] for buffer in state["_buffers"]]
     state["holds"] = "sums" if shapes == [(state["_stop"], state["_stop"] + 1)] else "keys"

@@ -1,12 +1,13 @@
 """Cross-attention: queries from one sequence, and keys and values from another, its context."""
 
+import weakref
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from torch_rope._core.checks import summarize
-from torch_rope._core.compat import assert_on_device, is_readable
+from torch_rope._core.compat import assert_on_device, is_eager, is_readable, write_count
 from torch_rope._core.inputs import check_mask
 from torch_rope.attention.cache import KVCache
 from torch_rope.attention.tokens import Tokens
@@ -43,7 +44,10 @@ def keys_and_values(
     state = [] if cache is None else cache.held()
     if state and state[0].shape[0] != batch:
         raise ValueError(f"the cache holds {state[0].shape[0]} rows and x has {batch}; use a new KVCache")
-    if context is not None:
+    if context is not None and not (
+        cache is not None and state and _is_unchanged(cache, context, context_mask)
+    ):
+        given = context, context_mask
         context, mask = _checked(context, context_mask, batch, dim)
         if state:
             _check_same(state, context, mask, context_mask is not None)
@@ -51,9 +55,21 @@ def keys_and_values(
             # Like keys, the context and its mask are (batch, 1, keys, width), so the cache can select their rows.
             state = [*project(context), context[:, None].detach().clone() if cache else context]
             state += [] if mask is None else [mask[:, None, :, None]]
+        if cache is not None and is_eager():
+            cache.checked = [
+                (weakref.ref(x), write_count(x)) for x in given if x is not None and not x.is_inference()
+            ]
     if cache is not None:
         cache.replace("context", state, seq, tokens.key_padding_mask)
     return state[0], state[1], state[3][:, 0, :, 0] if len(state) > 3 else None
+
+
+def _is_unchanged(cache: KVCache, *given: Tensor | None) -> bool:
+    """Whether these are the very tensors that were checked last, so that a step need not read them again."""
+    return is_eager() and all(
+        x is None or any(known() is x and count == write_count(x) for known, count in cache.checked)
+        for x in given
+    )
 
 
 def _checked(

@@ -66,8 +66,10 @@ class LinearAttention(SelfAttention):
         casting = not x.is_meta and torch.is_autocast_enabled(x.device.type)
         with torch.autocast(x.device.type, enabled=False) if casting else nullcontext():
             # Sums over a long sequence outgrow half precision.
-            q, k, values = (side.contiguous().to(compute_dtype(v.dtype)) for side in (q, k, v))
-            return self._weighted_mean(F.elu(q) + 1, F.elu(k) + 1, values, tokens, encoding).to(v.dtype)
+            dtype = v.dtype
+            q, k, v = (side.contiguous().to(compute_dtype(dtype)) for side in (q, k, v))
+            q, k = F.elu(q) + 1, F.elu(k) + 1
+            return self._weighted_mean(q, k, v, tokens, encoding).to(dtype)
 
     def _weighted_mean(
         self, q: Tensor, k: Tensor, v: Tensor, tokens: Tokens, encoding: PositionEncoding
