@@ -319,6 +319,11 @@ def export(module, example):
     )
 
 
+def skip_where_onnx_fixes_the_length():
+    """torch 2.6's exporter does so while it takes nn.Linear apart."""
+    pytest.importorskip("torch", "2.9")
+
+
 def run_onnx(program, inputs):
     onnxruntime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")
@@ -335,6 +340,7 @@ def test_exported_attention_runs_far_from_the_traced_length(name):
     program, x = export(block, (torch.randn(2, 5, 32),)), torch.randn(2, 400, 32)
     assert "torch_rope" not in str(program.graph)
     assert_close(program.module()(x), block(x), **CLOSE)
+    skip_where_onnx_fixes_the_length()
     assert_close(run_onnx(program, [x])[0], block(x), **CLOSE)
 
 
@@ -352,7 +358,10 @@ def test_exported_attention_takes_padding():
         return torch.randn(2, seq, 32), torch.randint(2, (2, seq))
 
     model, far = Padded(), inputs(400)
-    assert_close(run_onnx(export(model, inputs(5)), far)[0], model(*far), **CLOSE)
+    program = export(model, inputs(5))
+    assert_close(program.module()(*far), model(*far), **CLOSE)
+    skip_where_onnx_fixes_the_length()
+    assert_close(run_onnx(program, far)[0], model(*far), **CLOSE)
 
 
 @pytest.mark.parametrize("name", ROTARY)
