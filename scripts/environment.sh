@@ -24,5 +24,6 @@ with_transformers() {
         rm -rf "$folder"/numpy*  # Numba goes with the one in .venv
         touch "$folder/installed"
     fi
-    PYTHONPATH="$folder" "${@:2}"
+    # The newer huggingface_hub in .venv names a pytest plugin that the older one lacks.
+    PYTEST_ADDOPTS="-p no:huggingface_hub" PYTHONPATH="$folder" "${@:2}"
 }

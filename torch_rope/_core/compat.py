@@ -151,6 +151,13 @@ def is_wrapper(x: Tensor) -> bool:
     return hasattr(type(x), "__tensor_flatten__")
 
 
+def is_strided_shard(placement: object) -> bool:
+    """FSDP's placement under tensor parallelism, which is not one span of its dimension."""
+    from torch.distributed.tensor import placement_types
+
+    return hasattr(placement_types, "_StridedShard") and isinstance(placement, placement_types._StridedShard)
+
+
 def is_readable(x: Tensor) -> bool:
     """Whether the values of `x` can be looked at without waiting for a device or breaking a graph."""
     return x.is_cpu and can_wait_for(x)

@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from torch_rope._core.compat import is_strided_shard
+
 Span = tuple[int, int]  # start, size
 
 
@@ -22,11 +24,9 @@ def distributed_like(value: Tensor, x: Any) -> Tensor:
 
 def spans(x: Any) -> list[Span]:
     """Where this rank's shard lies in each dimension."""
-    from torch.distributed.tensor import Shard
-
     held, mesh = [(0, size) for size in x.shape], x.device_mesh
     for axis, place in enumerate(x.placements):
-        if type(place) is Shard:  # FSDP's strided shards are not one span
+        if place.is_shard() and not is_strided_shard(place):
             start, size = held[place.dim]
             share = (size + mesh.size(axis) - 1) // mesh.size(axis)  # as torch.chunk cuts it
             first = min(share * mesh.get_coordinate()[axis], size)
