@@ -43,7 +43,7 @@ def main() -> None:
                     linewidth=3 if column == "ids" else 1.5,
                 )
         panel.set(title=dtype, xlabel="tokens")
-        panel.set_xticks(tokens, [f"{count:,}" for count in tokens])
+        panel.set_xticks(tokens, [f"{count // 1024}k" if count >= 1024 else str(count) for count in tokens])
         panel.minorticks_off()
         panel.yaxis.set_major_formatter("{x:g}")
         panel.grid(alpha=0.25)
