@@ -35,6 +35,7 @@ def attend_in_blocks(
     queries, keys, block = q.shape[2], k.shape[2], block_size(q)
     if q.numel() == 0:
         return sdpa(q, k, v, None, scale, dropout)
+    visibility = visibility.without_idle_window(keys)
     if _can_move_padding(q, k, visibility, encoding):
         visibility, order, places = padding_last(visibility, q.shape[0])
         q, k, v = [reorder(x, order) for x in (q, k, v)]
@@ -55,8 +56,6 @@ def attend_in_blocks(
         part = (visibility if several else visibility._replace(documents=None)).narrow(
             start, stop, slice(start, stop)
         )
-        if part.window is not None and stop - start <= part.window:
-            part = part._replace(window=None)
         outs.append(attend_in_blocks(qkv[0], qkv[1], qkv[2], part, encoding, scale, dropout))
     return _join(outs)
 

@@ -49,8 +49,7 @@ def _attend_locally(
     first_head: int | None,
 ) -> Tensor:
     """With a `first_head`, these are one rank's heads, and `parameters` stand in for the encoding's own."""
-    if visibility.window is not None and is_known(k.shape[2] <= visibility.window):
-        visibility = visibility._replace(window=None)
+    visibility = visibility.without_idle_window(k.shape[2])
     if may_call_operators() and _needs_blocks(q, k, visibility, encoding) and operator.takes(encoding):
         if encoding is not None and first_head is None:
             parameters = list(encoding.parameters())

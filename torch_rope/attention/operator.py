@@ -72,7 +72,6 @@ def _attend(
     """The result is (batch, seq, heads, width)."""
     q, k, v, *rest = inputs
     encoding = None if handle is None else share_of(owner_of(handle), rest[1:], first_head)
-    window = None if window is not None and window >= k.shape[2] else window
     visibility = Visibility(causal, window, key_padding_mask, documents, rest[0] if rest else None)
     with nullcontext() if seed is None else _seeded(int(seed), q.device):
         return attend_in_blocks(q, k, v, visibility, encoding, scale, dropout).transpose(1, 2)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_rope._core.compat import can_wait_for
+from torch_rope._core.compat import can_wait_for, is_known
 
 
 class Visibility(NamedTuple):
@@ -30,6 +30,12 @@ class Visibility(NamedTuple):
         mask, documents, positions = (None if fact is None else fact[:, start:stop] for fact in self.facts())
         allowed = None if self.allowed is None else self.allowed[:, :, queries, start:stop]
         return Visibility(self.causal, self.window, mask, documents, positions, allowed)
+
+    def without_idle_window(self, keys: int) -> "Visibility":
+        """A window that holds all the keys hides none, and would cost a mask."""
+        return (
+            self._replace(window=None) if self.window is not None and is_known(keys <= self.window) else self
+        )
 
     def is_just_causal(self) -> bool:
         return self.causal and self.key_padding_mask is None and not self.differs_by_query()

@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from torch_rope._core.checks import summarize
-from torch_rope._core.geometry import MAX_HEAD_DIM as MAX_HEAD_DIM
 from torch_rope._core.handles import new_handle
 from torch_rope._core.inputs import Offset
 from torch_rope.rotation.dispatch import normalized
