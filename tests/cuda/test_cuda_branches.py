@@ -272,6 +272,17 @@ def test_a_captured_bias_stays_linear_and_a_constant_first_made_there_is_not_kep
     assert_close(captured.cpu(), block(x), **CLOSE)
 
 
+@torch.no_grad()
+def test_a_warm_up_that_finds_a_shared_table_still_prepares_for_capture():
+    x, ids, graph = randn(1, 3, 16), torch.arange(3).cuda(), torch.cuda.CUDAGraph()
+    expected, encoding = tr.SinusoidalEmbedding(16)(x), tr.SinusoidalEmbedding(16)
+    encoding(x)
+    with torch.cuda.graph(graph):
+        captured = encoding(x, ids)
+    graph.replay()
+    assert_close(captured.cpu(), expected.cpu())
+
+
 DECODERS = {
     "rotary": lambda: make_block("rotary", torch.float32),
     "latent": latent_block,

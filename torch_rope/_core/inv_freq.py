@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_rope._core import tables
-from torch_rope._core.compat import is_eager, is_exporting, is_readable, untraced
+from torch_rope._core.compat import is_capturing, is_eager, is_exporting, is_readable, untraced
 from torch_rope._core.precision import CPU, float64_device
 
 _VALUES_WORTH_A_SEARCH = 4096
@@ -140,6 +140,8 @@ class InvFreq:
         """Cached rows from position 0, if these positions are worth a table."""
         if self.key is None:
             return None
+        if device.type == "cuda" and not is_capturing(device):
+            self.resident(device)  # a captured call may need them, though an equal encoding built the table
         return tables.lookup(self.key, self.table_rows, self.row_width, start, count, device, dtype)
 
     def table_for(self, positions: Tensor, dtype: torch.dtype) -> Tensor | None:
