@@ -16,7 +16,7 @@ from torch_rope.encodings import (
     T5Bias,
 )
 
-_CLASSES: dict[str, type[PositionEncoding]] = {
+CLASSES: dict[str, type[PositionEncoding]] = {
     "rotary": RotaryEmbedding,
     "learned": LearnedEmbedding,
     "learned_grid": LearnedGridEmbedding,
@@ -30,7 +30,7 @@ def build(recipe: Recipe) -> PositionEncoding:
     if recipe.kind == "rectified":
         rope = RotaryEmbedding(**rotary_settings(recipe))
         return Rectified(rope, recipe.settings["window"], start=recipe.settings["start"])
-    return _CLASSES[recipe.kind](**recipe.settings)
+    return CLASSES[recipe.kind](**recipe.settings)
 
 
 def rotary_settings(recipe: Recipe) -> dict[str, Any]:
@@ -39,10 +39,10 @@ def rotary_settings(recipe: Recipe) -> dict[str, Any]:
 
 
 def check_overrides(kind: str, overrides: Mapping[str, Any]) -> None:
-    if overrides and kind in _CLASSES:
-        accepted = inspect.signature(_CLASSES[kind]).parameters
+    if overrides and kind in CLASSES:
+        accepted = inspect.signature(CLASSES[kind]).parameters
         if unknown := [name for name in overrides if name not in accepted]:
             raise TypeError(
-                f"{unknown[0]}= is not an argument of {_CLASSES[kind].__name__}; "
+                f"{unknown[0]}= is not an argument of {CLASSES[kind].__name__}; "
                 f"the overrides are {', '.join(accepted)}"
             )

@@ -47,7 +47,7 @@ from pathlib import Path
 from typing import Any
 
 from torch_rope.config.params_json import read_params
-from torch_rope.config.record import KEY, read_record
+from torch_rope.config.record import KEY, read_record, record_for
 from torch_rope.config.rope_types import NEOX_NAMES
 from torch_rope.config.values import FamilyRow, Values, brief
 
@@ -100,12 +100,15 @@ def select_stack(config: Mapping[str, Any], stack: str) -> Values:
                     "leave stack out, or pass the tower's own config"
                 )
             values.accept(KEY)
-            values.record, values.outer = record, {} if config is outer else outer
+            values.record, values.outer = (
+                record_for(record, "encoder" if found and "stacks" not in record else stack),
+                {} if config is outer else outer,
+            )
             return values
         name, config, model_type = part
         found = found or name == stack
         if name in ("vision", "audio"):  # the top level's record and rope keys are the language model's
-            outer, record = config, {}
+            outer, record = config, {"stacks": record.get("stacks")}
     raise ValueError(f"the config nests more than {_MAX_NESTING} models deep; pass the inner model's own")
 
 

@@ -11,7 +11,7 @@ from torch_rope.config.draft import Draft
 from torch_rope.config.families import is_grid, select_stack
 from torch_rope.config.identify import check_format, check_unlisted
 from torch_rope.config.layer_rules import LAYER_RULES
-from torch_rope.config.layers import FULL, LayerPlan, layer_types, plan_layers
+from torch_rope.config.layers import FULL, NEVER_ROTATED, LayerPlan, layer_types, plan_layers
 from torch_rope.config.record import is_rectified, recipe_from_dict, rectified_layer, reveal_theta
 from torch_rope.config.rope_dict import gather_rope
 from torch_rope.config.rotary import rotary_recipe
@@ -138,7 +138,15 @@ def describe_values(values: Values, overrides: Mapping[str, Any]) -> Description
     plans = _plans(values, types or [FULL])
     if "encoding" in values.record:
         recipe = recipe_from_dict(values.record["encoding"], overrides)
-        layers = [LayerDescription(plan.type, plan.type, recipe if plan.rotates else None) for plan in plans]
+        is_swapped = "bias_tables" in values.record  # then the model's own code no longer chooses the layers
+        layers = [
+            LayerDescription(
+                plan.type,
+                plan.type,
+                recipe if plan.rotates or (is_swapped and plan.type not in NEVER_ROTATED) else None,
+            )
+            for plan in plans
+        ]
     else:
         _check_answerable(values, kind, overrides)
         layers = _stock_layers(values, kind, plans, overrides)

@@ -5,21 +5,24 @@ It beats every other key: those describe the model as it was before the change.
 
 import dataclasses
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
+import torch
+
 from torch_rope import scaling
-from torch_rope.config.build import build, check_overrides
+from torch_rope.config.build import CLASSES, build, check_overrides
 from torch_rope.config.description import LayerDescription, Recipe, scaling_to_dict
 from torch_rope.config.layers import attention_window
 from torch_rope.config.values import Values, brief
-from torch_rope.encodings import PositionEncoding, RotaryEmbedding, SinusoidalEmbedding
+from torch_rope.encodings import LearnedGridEmbedding, PositionEncoding, RotaryEmbedding
 
 KEY = "torch_rope"
 VERSION = 1
 _RULES: dict[str, Any] = {
     name: rule for name in scaling.__all__ if dataclasses.is_dataclass(rule := getattr(scaling, name))
 }
-_KINDS = {RotaryEmbedding: "rotary", SinusoidalEmbedding: "sinusoidal"}
+_KINDS = {type(None): "none"} | {encoding: kind for kind, encoding in CLASSES.items()}
 METHODS = ("rectified", "yarn", "dynamic", "ntk", "linear")
 _LEARNED_NOTE = "the frequencies are learned; these are the initial ones, and the checkpoint has the rest"
 
@@ -43,13 +46,29 @@ def read_record(entry: Any) -> dict[str, Any]:
     return {key: value for key, value in entry.items() if key != "version" and value is not None}
 
 
+def record_for(record: Mapping[str, Any], stack: str) -> Mapping[str, Any]:
+    """The part about one stack. The rest of a record is about the language model."""
+    swaps = Values(record).mapping("stacks")
+    is_tower = stack in ("vision", "audio")
+    if (entry := swaps.get(stack) or (None if is_tower else swaps.get("text"))) is not None:
+        return dict(Values({stack: entry}).mapping(stack)) | {
+            key: record[key] for key in record.keys() & {"rope_theta"}
+        }
+    return {} if is_tower else record
+
+
 def is_rectified(record: Mapping[str, Any]) -> bool:
     return bool(record.get("context", {}).get("method") == "rectified")
 
 
 def settings_of(encoding: Any) -> dict[str, Any]:
-    """The arguments that build a rotary or sinusoidal encoding again."""
-    settings = {name: getattr(encoding, name) for name in encoding._settings}
+    """The arguments that build an encoding again."""
+    names = (
+        ("grid", "dim", "prefix_tokens")
+        if isinstance(encoding, LearnedGridEmbedding)
+        else getattr(encoding, "_settings", ())
+    )
+    settings = {name: getattr(encoding, name) for name in names}
     if isinstance(encoding, RotaryEmbedding):
         settings["learnable"] = encoding.learnable
         if encoding._unscaled != RotaryEmbedding(encoding.rotary_dim, encoding.theta)._unscaled:
@@ -57,12 +76,12 @@ def settings_of(encoding: Any) -> dict[str, Any]:
     return settings
 
 
-def encoding_to_dict(encoding: PositionEncoding) -> dict[str, Any]:
+def encoding_to_dict(encoding: PositionEncoding | None) -> dict[str, Any]:
     """A record's `encoding`."""
     if type(encoding) not in _KINDS:
         raise TypeError(
             f"encoding is a {type(encoding).__name__}, which a saved config cannot describe; "
-            "pass a RotaryEmbedding, a SinusoidalEmbedding or a learned table"
+            f"pass one of {', '.join(each.__name__ for each in CLASSES.values())}"
         )
     entry: dict[str, Any] = {"kind": _KINDS[type(encoding)]} | settings_of(encoding)
     if rule := entry.get("scaling"):
@@ -82,20 +101,24 @@ def with_lists(value: Any) -> Any:
     return [with_lists(each) for each in value] if isinstance(value, list | tuple) else value
 
 
-def encoding_from_dict(entry: Any) -> PositionEncoding:
+def encoding_from_dict(entry: Any) -> PositionEncoding | None:
     """Build a record's `encoding`."""
-    return build(recipe_from_dict(entry, {}))
+    recipe = recipe_from_dict(entry, {})
+    return None if recipe is None else build(recipe)
 
 
-def recipe_from_dict(entry: Any, overrides: Mapping[str, Any]) -> Recipe:
+def recipe_from_dict(entry: Any, overrides: Mapping[str, Any]) -> Recipe | None:
     """A record's `encoding`, with the caller's overrides."""
+    if entry == {"kind": "none"}:
+        return None
     try:
         settings = dict(entry)
-        if (kind := settings.pop("kind", None)) not in _KINDS.values():
+        if (kind := settings.pop("kind", None)) not in CLASSES:
             raise ValueError(f"kind={brief(kind)} must be one of {', '.join(_KINDS.values())}")
         if settings.get("scaling") is not None:
             settings["scaling"] = scaling_from_dict(settings["scaling"])
-        build(Recipe(kind, settings, {}))  # the constructor has the checks
+        with torch.device("meta") if "learned" in kind or kind == "relative_bias" else nullcontext():
+            build(Recipe(kind, settings, {}))  # the constructor has the checks
     except (ValueError, TypeError, OverflowError) as error:
         raise ValueError(f"the config's {KEY!r} entry does not describe an encoding: {error}") from error
     check_overrides(kind, overrides)

@@ -8,21 +8,19 @@ from torch import nn
 
 from torch_rope.integrations import adapters, history, stored
 from torch_rope.integrations.editing import add_mixin, all_or_nothing
-from torch_rope.integrations.hf import own_config, trial_run, whole_model
+from torch_rope.integrations.hf import own_config, whole_model
 from torch_rope.integrations.report import Report
 
 
 @contextmanager
 def changing(model: nn.Module, call: dict[str, Any], report: Report) -> Iterator[Any]:
-    """Yields the transformers model in `model`. What the block does to it is tried and recorded, or undone."""
+    """Yields the transformers model in `model`. What the block does to it is recorded, or undone."""
     pretrained = whole_model(model)
     with all_or_nothing(model):
         own_config(model)
         before, parameters = stored.position_settings(pretrained.config), set(pretrained.parameters())
         yield pretrained
         if report.changed:
-            if pretrained.main_input_name == "input_ids":
-                trial_run(pretrained)
             is_ours = stored.needs_our_loader(stored.read(pretrained.config))
             loaders = "only torch_rope.load_pretrained reads" if is_ours else "stock transformers reads"
             report.notes.append(f"{loaders} what save_pretrained writes")

@@ -5,22 +5,39 @@ from typing import Any
 
 from torch_rope.config.record import encoding_to_dict
 from torch_rope.encodings import (
+    ALiBi,
     LearnedEmbedding,
     LearnedGridEmbedding,
     PositionEncoding,
     RotaryEmbedding,
     SinusoidalEmbedding,
+    T5Bias,
 )
+from torch_rope.integrations.stacks import ROLES
 
 _KINDS: dict[str, Any] = {
     "rotary": RotaryEmbedding,
     "sinusoidal": SinusoidalEmbedding,
     "learned": LearnedEmbedding | LearnedGridEmbedding,
+    "alibi": ALiBi,
+    "t5": T5Bias,
+    "none": type(None),
 }
 
 
 def kind_of(encoding: object) -> str | None:
     return next((kind for kind, classes in _KINDS.items() if isinstance(encoding, classes)), None)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What an encoding has to fit."""
+
+    dim: int
+    num_heads: int
+    head_dim: int
+    num_axes: int = 1
+    causal: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,16 +48,23 @@ class Choice:
     encoding: Any = None
     length: Any = None
     resize: str = "extend"
+    stack: str | None = None
+    fits: bool = False  # the model is to be fitted, so settings suit that, and two rows of an old table stay
 
     @classmethod
     def checked(
-        cls, encoding: str | PositionEncoding, length: Any = None, resize: str = "extend"
+        cls,
+        encoding: str | PositionEncoding,
+        length: Any = None,
+        resize: str = "extend",
+        stack: str | None = None,
+        fits: bool = False,
     ) -> "Choice":
         named = isinstance(encoding, str)
         kind = encoding if isinstance(encoding, str) else kind_of(encoding)
-        if kind not in _KINDS:
+        if kind not in _KINDS or encoding is None:
             raise (ValueError if named else TypeError)(
-                f"encoding={encoding!r} must be 'rotary', 'sinusoidal', 'learned' or such an encoding"
+                f"encoding={encoding!r} must be {', '.join(map(repr, _KINDS))} or an encoding of one of those kinds"
             )
         if length is not None and encoding != "learned":
             raise ValueError(
@@ -49,34 +73,49 @@ class Choice:
             )
         if resize not in ("extend", "interpolate"):
             raise ValueError(f"resize={resize!r} must be 'extend' or 'interpolate'")
-        return cls(kind, None if named else encoding, length, resize)
+        if stack not in (None, *ROLES):
+            raise ValueError(f"stack={stack!r} must be one of {', '.join(map(repr, ROLES))}, or None for all")
+        return cls(kind, None if named else encoding, length, resize, stack, fits)
 
     def to_dict(self) -> dict[str, Any]:
-        """Arguments of `swap` that give a model this shape, as JSON holds them. Weights are left out."""
+        """Arguments of `checked` that give a model this shape, as JSON holds them. Weights are left out."""
+        options = {"stack": self.stack, "fits": self.fits}
         if self.kind != "learned":
-            return {"encoding": self.kind if self.encoding is None else encoding_to_dict(self.encoding)}
+            return {
+                "encoding": self.kind if self.encoding is None else encoding_to_dict(self.encoding),
+                **options,
+            }
         given = getattr(self.encoding, "grid", None) or getattr(self.encoding, "max_positions", None)
-        return {"encoding": self.kind, "length": given or self.length}
+        return {"encoding": self.kind, "length": given or self.length, **options}
 
-    def computed(self, dim: int, head_dim: int, num_axes: int = 1) -> RotaryEmbedding | SinusoidalEmbedding:
-        """The user's rotary or sinusoidal encoding, or the usual one of that kind."""
-        if self.encoding is not None:
-            return self.encoding
+    def computed(self, sizes: Sizes) -> PositionEncoding | None:
+        """The user's encoding, or the usual one of its kind. A learned table is made elsewhere."""
+        if self.encoding is not None or self.kind == "none":
+            return self.encoding  # type: ignore[no-any-return]
         if self.kind == "sinusoidal":
-            return SinusoidalEmbedding(dim, num_axes=num_axes)
-        return RotaryEmbedding(head_dim) if num_axes == 1 else RotaryEmbedding.axial(head_dim, num_axes)
+            return SinusoidalEmbedding(sizes.dim, num_axes=sizes.num_axes)
+        if self.kind == "alibi":
+            return ALiBi(sizes.num_heads)
+        if self.kind == "t5":
+            return T5Bias(sizes.num_heads, bidirectional=not sizes.causal)
+        if sizes.num_axes > 1:
+            return RotaryEmbedding.axial(sizes.head_dim, sizes.num_axes)
+        return RotaryEmbedding(sizes.head_dim, rotary_dim=sizes.head_dim // 2 * 2)
 
-    def check_fits(self, dim: int, head_dim: int, num_axes: int = 1) -> None:
+    def check_fits(self, sizes: Sizes) -> None:
+        if self.kind in ("alibi", "t5") and sizes.num_axes > 1:
+            raise ValueError(
+                f"encoding is {self.kind!r}, which counts distances along one axis, and patches have two; "
+                "choose 'rotary', 'sinusoidal', 'learned' or 'none', or pass stack='text'"
+            )
         if self.encoding is None:
             return
-        wanted = {"head_dim": head_dim} if self.kind == "rotary" else {"dim": dim}
-        if self.kind != "learned":
-            wanted["num_axes"] = num_axes
-        for name, value in wanted.items():
-            if getattr(self.encoding, name) != value:
+        wanted = {"rotary": ("head_dim", "num_axes"), "sinusoidal": ("dim", "num_axes"), "learned": ("dim",)}
+        for name in wanted.get(self.kind, ("num_heads",)):
+            if getattr(self.encoding, name) != getattr(sizes, name):
                 raise ValueError(
                     f"encoding has {name}={getattr(self.encoding, name)}, but the model needs "
-                    f"{name}={value}; build it so, or pass {self.kind!r}"
+                    f"{name}={getattr(sizes, name)}; build it so, or pass {self.kind!r}"
                 )
         if self.encoding.softmax_scale_factor != 1:
             raise ValueError(

@@ -10,6 +10,7 @@ from torch_rope.config.record import METHODS, settings_of
 from torch_rope.encodings import RotaryEmbedding
 from torch_rope.integrations import history, stored
 from torch_rope.integrations.changing import changing
+from torch_rope.integrations.hf import trial_run
 from torch_rope.integrations.hf_compat import rope_parameters, set_rope_parameters
 from torch_rope.integrations.patching import LENGTH_NOTE, probing_mode
 from torch_rope.integrations.rectify import rectify
@@ -62,7 +63,17 @@ def extend_context(
             extend(pretrained, _after_saved_rectification(settings, earlier), report)
         else:  # the model may have been trained with the scaling that it was saved with
             extend(pretrained, settings, report, keep_context=True)
+        if report.changed:
+            trial_run(pretrained)
     return report
+
+
+def remove_extension(model: Any, report: Report) -> None:
+    with probing_mode():
+        rotary = RotaryModel(model)
+        _without_extension(rotary)
+    report.notes.append(rotary.removal_note())
+    rotary.save_record()
 
 
 def extend(model: Any, settings: dict[str, Any], report: Report, keep_context: bool = False) -> None:

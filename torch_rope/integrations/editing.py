@@ -64,6 +64,13 @@ def add_mixin(instance: Any, mixin: type) -> None:
         _set_class(instance, _subclass(stock_class(instance), (mixin, *mixins), bindings))
 
 
+def drop_mixins(module: nn.Module, *unwanted: type) -> None:
+    """Undo `add_mixin`."""
+    mixins, bindings = getattr(type(module), "_override", ((), ()))
+    if (kept := tuple(each for each in mixins if each not in unwanted)) != mixins:
+        _set_class(module, _subclass(stock_class(module), kept, bindings))
+
+
 def restore(module: nn.Module) -> None:
     _set_class(module, stock_class(module))
 
@@ -75,7 +82,26 @@ def globals_used(module_class: type) -> dict[str, Any]:
 
 @contextmanager
 def all_or_nothing(model: nn.Module) -> Iterator[None]:
-    """If the block raises, every module gets its class, attributes, children and tensors back."""
+    """If the block raises, every module gets its class, attributes, children, tensors and hooks back."""
+    roll_back = _snapshot(model)
+    try:
+        yield
+    except BaseException:
+        roll_back()
+        raise
+
+
+@contextmanager
+def temporarily(model: nn.Module) -> Iterator[None]:
+    """The same, whether or not the block raises."""
+    roll_back = _snapshot(model)
+    try:
+        yield
+    finally:
+        roll_back()
+
+
+def _snapshot(model: nn.Module) -> Callable[[], None]:
     saved = [(module, type(module), dict(vars(module))) for module in model.modules()]
     registries = [
         (attributes[name], copy.copy(attributes[name]))
@@ -83,15 +109,15 @@ def all_or_nothing(model: nn.Module) -> Iterator[None]:
         for name in _REGISTRIES
         if isinstance(attributes.get(name), dict | set)
     ]
-    try:
-        yield
-    except BaseException:
+
+    def roll_back() -> None:
         for module, module_class, attributes in saved:
             module.__class__ = module_class
             _refill(vars(module), attributes)
         for registry, content in registries:
             _refill(registry, content)
-        raise
+
+    return roll_back
 
 
 @contextmanager
@@ -143,7 +169,14 @@ def _subclass(stock: type, mixin: Mixins, bindings: Bindings) -> type:
     }
     identity["_override"] = mixins, bindings
     rebound = type(stock.__name__, (stock,), methods | identity) if methods else stock
-    return type(stock.__name__, (*mixins, rebound), identity) if mixins else rebound
+    if not mixins:
+        return rebound
+    changed = type(stock.__name__, (*mixins, rebound), identity)
+    if issubclass(changed, nn.Module) and changed.forward is not rebound.forward:  # type: ignore[attr-defined]
+        # `generate` and `Trainer` read the names of the arguments.
+        changed.forward = forward = _rebind(changed.forward, None)  # type: ignore[method-assign]
+        forward.__signature__ = inspect.signature(stock.forward)  # type: ignore[attr-defined]
+    return changed
 
 
 def _blank_instance(stock: type, mixin: Mixins, bindings: Bindings) -> object:
@@ -174,14 +207,14 @@ def _names(function: Callable[..., Any]) -> set[str]:
     return set(function.__code__.co_names)
 
 
-def _rebind(function: Any, bindings: dict[str, Any]) -> FunctionType:
+def _rebind(function: Any, bindings: dict[str, Any] | None) -> FunctionType:
     """A copy of a function that sees `bindings` among its globals, with its decorators around it."""
     scope, closure = function.__globals__, function.__closure__
     wrapped = getattr(function, "__wrapped__", None)
-    if wrapped is None:
+    if wrapped is None and bindings is not None:
         # Given a `__name__`, torch.compile would look the names up in the module of that name.
         scope = {name: value for name, value in scope.items() if name != "__name__"} | bindings
-    else:
+    elif wrapped is not None:
         inner = _rebind(wrapped, bindings)
         closure = tuple(CellType(inner) if cell.cell_contents is wrapped else cell for cell in closure or ())
         if not any(cell.cell_contents is inner for cell in closure):

@@ -59,7 +59,9 @@ def own_config(model: nn.Module) -> None:
 
 def trial_run(model: Any, tokens: int = 4) -> Any:
     """Run a few tokens through the changed model, so that a misfit shows before the change is kept."""
-    if model.device.type == "meta" and not hasattr(model, "hf_device_map"):
+    if model.main_input_name != "input_ids" or (
+        model.device.type == "meta" and not hasattr(model, "hf_device_map")
+    ):
         return None
     device = "cpu" if model.device.type == "meta" else model.device
     try:

@@ -9,17 +9,14 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torch_rope._core.checks import import_extra
 from torch_rope.config.rope_types import MAX_LENGTH, NEOX_NAMES, ORIGINAL_LENGTH, PARTIAL, legacy_keys
-from torch_rope.integrations.editing import add_mixin, override, stock_class
 
 OLDEST_VERSION = (4, 57)
-GRID_POSITIONS = "grid_positions"  # the keyword under which a vision model passes them down
 
 
 def import_transformers() -> ModuleType:
@@ -148,10 +145,12 @@ def find_cache(*arguments: Any) -> Any:
     return caches[0] if caches else None
 
 
-def cached_length(cache: Any, layer: int, cache_position: Tensor | None) -> Any:
+def cached_length(cache: Any, layer: int | None, cache_position: Tensor | None) -> Any:
     """Version 4's static cache counts the keys that are not zero, so there the model's count is better."""
     is_static = getattr(cache, "is_compileable", False)
-    return cache_position[0] if is_static and cache_position is not None else cache.get_seq_length(layer)
+    if is_static and cache_position is not None:
+        return cache_position[0]
+    return cache.get_seq_length() if layer is None else cache.get_seq_length(layer)
 
 
 def needs_equal_widths(cache: Any, cache_position: Tensor | None) -> bool:
@@ -164,96 +163,12 @@ def holds_adapter(model: Any) -> bool:
     return bool(vars(model).get("_hf_peft_config_loaded"))
 
 
-def vit_attentions(base: Any) -> dict[str, tuple[str, str]]:
-    """The names of a ViT's attention modules, each with those of its query and key projections."""
-    return {
-        name: projections
-        for name, module in base.named_modules()
-        for projections in (("q_proj", "k_proj"), ("query", "key"))
-        if hasattr(module, projections[0])
-    }
+def cache_layer(cache: Any, layer: int) -> Any:
+    layers = getattr(cache, "layers", ())
+    return layers[layer] if layer < len(layers) else None
 
 
-def drops_keywords(base: Any) -> bool:
-    """Version 4's GPT-2, BERT and ViT hand a head mask to each attention, and no positions."""
-    return hasattr(base, "get_head_mask")
+def attention_function(implementation: str) -> Any:
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-
-def send_positions(base: Any, wanted: bool) -> None:
-    """See to it that a call's positions reach the attention layers of a base model."""
-    if not drops_keywords(base):
-        return
-    if wanted:
-        base._argument_names = tuple(inspect.signature(stock_class(base).forward).parameters)[1:]
-        add_mixin(base, SendsPositions)
-    for name, layer in base.named_modules():
-        if name.endswith("crossattention"):
-            override(layer, IgnoresPositions if wanted else None)
-
-
-class HeadMask(NamedTuple):
-    """A head mask or None, with the positions that travel to the attention in its place."""
-
-    mask: Tensor | None
-    positions: Tensor | None
-
-
-class SendsPositions:
-    """Goes ahead of a base model that `drops_keywords`."""
-
-    _argument_names: tuple[str, ...]
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        kwargs.update({self._argument_names[index]: each for index, each in enumerate(args)})
-        positions = kwargs.pop(GRID_POSITIONS, kwargs.get("position_ids"))
-        kwargs["head_mask"] = HeadMask(kwargs.get("head_mask"), positions)
-        return super().forward(**kwargs)  # type: ignore[misc]
-
-    def get_head_mask(self, head_mask: HeadMask, layers: int) -> list[HeadMask]:
-        masks = super().get_head_mask(head_mask.mask, layers)  # type: ignore[misc]
-        return [HeadMask(mask, head_mask.positions) for mask in masks]
-
-
-def receive_positions(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, Tensor | None]:
-    """An attention's arguments as its stock code takes them, and the positions that came with them."""
-    positions = kwargs.pop(GRID_POSITIONS, kwargs.get("position_ids"))
-    for each in (*args, *kwargs.values()):
-        if isinstance(each, HeadMask):
-            positions = each.positions
-    args = tuple(each.mask if isinstance(each, HeadMask) else each for each in args)
-    kwargs = {name: each.mask if isinstance(each, HeadMask) else each for name, each in kwargs.items()}
-    return args, kwargs, positions
-
-
-class IgnoresPositions:
-    """Goes ahead of cross-attention, which gets the same head mask."""
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs, _ = receive_positions(args, kwargs)
-        return super().forward(*args, **kwargs)  # type: ignore[misc]
-
-
-class CausalMask(nn.Module):
-    """Stands for the square of booleans that version 4's GPT-2 slices, at any size."""
-
-    empty: Tensor
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        self.register_buffer("empty", torch.empty(0, device=device), persistent=False)
-
-    def __getitem__(self, index: tuple[slice, ...]) -> Tensor:
-        keys = torch.arange(index[-1].stop, device=self.empty.device)
-        return keys <= keys[index[-2], None]
-
-
-def lift_length_limits(base: Any, bounded: bool) -> None:
-    """Version 4 keeps more buffers that are as long as the learned table."""
-    if not drops_keywords(base):
-        return
-    for module in list(base.modules()):
-        if "masked_bias" in dict(module.named_buffers(recurse=False)):
-            del module.bias
-            module.bias = CausalMask(module.masked_bias.device)
-    if not bounded and hasattr(getattr(base, "embeddings", None), "token_type_ids"):
-        del base.embeddings.token_type_ids
+    return ALL_ATTENTION_FUNCTIONS[implementation]

@@ -4,19 +4,27 @@ import copy
 import json
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from torch_rope._core.checks import import_extra
 from torch_rope.config.record import encoding_from_dict, is_rectified
-from torch_rope.integrations import adapters, history, stored
+from torch_rope.integrations import adapters, history, stored, surgery
 from torch_rope.integrations.choice import Choice
 from torch_rope.integrations.context import extend, extend_context
 from torch_rope.integrations.editing import add_mixin
 from torch_rope.integrations.hf_compat import import_transformers, translate_keys
-from torch_rope.integrations.patching import patch
+from torch_rope.integrations.patching import patch, probing_mode
 from torch_rope.integrations.report import Report
-from torch_rope.integrations.swapping import swap, swap_pretrained
+from torch_rope.integrations.stacks import Stack, pretrained_stacks
+from torch_rope.integrations.survey import survey
+from torch_rope.integrations.swap_rotary import swap_rotary
+from torch_rope.integrations.swap_stack import stock_kinds
+from torch_rope.integrations.swapping import swap_as_chosen
+from torch_rope.integrations.tables import Table
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 _PEFT_OPTIONS = ("adapter_name", "is_trainable")
@@ -46,6 +54,7 @@ def load_pretrained(folder: str | os.PathLike[str], *, model_class: Any = None, 
         >>> import tempfile
         >>> from transformers import GPT2Config, GPT2Model
         >>> model = GPT2Model(GPT2Config(n_embd=16, n_head=2, n_layer=1))
+        >>> from torch_rope import swap
         >>> report = swap(model, "rotary")
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     model.save_pretrained(folder)
@@ -71,18 +80,80 @@ def load_pretrained(folder: str | os.PathLike[str], *, model_class: Any = None, 
 def _load_model(folder: Any, model_class: Any, options: dict[str, Any]) -> Any:
     hub_options = _picked(options, _HUB_OPTIONS)
     config = import_transformers().AutoConfig.from_pretrained(folder, trust_remote_code=False, **hub_options)
-    record = stored.read(config)
+    record = _with_tables(stored.read(config), config)
     if getattr(options.get("config"), stored.WEIGHTS_KEY, None) == stored.NOTICE:
         options = options | {"config": copy.deepcopy(options["config"])}
         delattr(options["config"], stored.WEIGHTS_KEY)
     loaded = _stand_in(_architecture(config, model_class), record).from_pretrained(folder, **options)
     model = loaded[0] if options.get("output_loading_info") else loaded
+    for stack, entry in _swapped_stacks(model, record):
+        _open_stack(stack, entry)
     if is_rectified(record):  # it is checked by a trial run, which needs the weights
         extend(model, record["context"], Report(""))
     stored.hide_theta(model.config)
     with suppress(ValueError):  # a model that cannot be patched is right as it is
         patch(model)
     return loaded
+
+
+def _with_tables(record: dict[str, Any], config: Any) -> dict[str, Any]:
+    """A record of 0.2.0 does not say where the table was, since that release swapped these types only."""
+    if "encoding" not in record or stored.swaps_in(record):
+        return record
+    path, use, first = "embeddings.position_embeddings.weight", "called", 0
+    if config.model_type == "gpt2":
+        path = "wpe.weight"
+    elif config.model_type == "vit":
+        path, use, first = "embeddings.position_embeddings", "resampled", 1
+    elif config.model_type in ("roberta", "xlm-roberta", "camembert"):
+        first = config.pad_token_id + 1
+    elif config.model_type != "bert":
+        return record
+    return record | {"table": {"path": path, "use": use, "first": first}, "bias_tables": []}
+
+
+def _swapped_stacks(model: Any, record: dict[str, Any]) -> list[tuple[Stack, dict[str, Any]]]:
+    swaps = stored.swaps_in(record)
+    stacks = pretrained_stacks(model) if swaps else []
+    if swaps and not stacks:
+        raise ValueError(
+            f"a {type(model).__name__} has no stack for the saved encoding; pass another model_class="
+        )
+    if None in swaps:
+        return [(stacks[0], swaps[None])]
+    return [(each, swaps[each.roles[0]]) for each in stacks if each.roles[0] in swaps]
+
+
+def _table_in(entry: dict[str, Any]) -> Table | None:
+    return Table(**entry["table"]) if entry.get("table") else None
+
+
+def _make_room(stack: Stack, entry: dict[str, Any]) -> None:
+    """Before the weights load, the model gets the state dict that it was saved with."""
+    try:
+        table = _table_in(entry)
+        kept = (
+            torch.empty(2, table.tensor(stack.module).shape[-1])
+            if table and entry.get("keeps_rows")
+            else None
+        )
+        surgery.set_weights(stack, table, entry["bias_tables"], encoding_from_dict(entry["encoding"]), kept)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise ValueError(
+            f"the config's 'torch_rope' entry does not fit this {type(stack.module).__name__}: {error}"
+        ) from error
+    if table is not None and not list((owner := stack.module.get_submodule(table.owner)).parameters(False)):
+        owner._is_hf_initialized = True  # or transformers would fill the emptied table
+
+
+def _open_stack(stack: Stack, entry: dict[str, Any]) -> None:
+    """With the weights in, the stack can run, and so show where it attends."""
+    table = _table_in(entry)
+    surgery.open_entry(stack, table)
+    surgery.choose_stand_in(stack, table, None)
+    found = replace(survey(stack), bias_tables=entry["bias_tables"])
+    with probing_mode():
+        surgery.open_layers(stack, surgery.Swap(found, table, stock_kinds(stack, found, table)))
 
 
 def _load_adapter(folder: str, file: Path, model_class: Any, options: dict[str, Any]) -> Any:
@@ -121,11 +192,8 @@ def _repeat_changes(model: Any, record: dict[str, Any]) -> None:
             extend_context(model, change["length"], **_picked(change, ("method", "trained_length")))
         elif change["call"] == "swap":
             named = change["encoding"]
-            swap(
-                model,
-                named if isinstance(named, str) else encoding_from_dict(named),
-                length=change.get("length"),
-            )
+            encoding: Any = named if isinstance(named, str) else encoding_from_dict(named)
+            swap_as_chosen(model, Choice.checked(encoding, **_picked(change, ("length", "stack", "fits"))))
         else:
             history.append(model, change)
     adapters.check_settings(model, record["settings"])
@@ -166,8 +234,10 @@ def _stand_in(architecture: Any, record: dict[str, Any]) -> Any:
         stored.reveal_theta(config)
         stored.write(config, {})
         model = architecture(config, *args, **kwargs)
-        if "encoding" in record:
-            swap_pretrained(model, Choice.checked(encoding_from_dict(record["encoding"])), Report(""))
+        for stack, entry in _swapped_stacks(model, record):
+            _make_room(stack, entry)
+        if "encoding" in record and not stored.swaps_in(record):
+            swap_rotary(model, Choice.checked(encoding_from_dict(record["encoding"])), Report(""))  # type: ignore[arg-type]
         stored.write(model.config, record)
         add_mixin(model.config, stored.SavesForAnyLoader)
         stored.reveal_theta(model.config)  # from_pretrained goes on to fill the stock buffers from it

@@ -8,8 +8,11 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional
 
-from torch_rope.encodings import AbsoluteEncoding, RotaryEmbedding
+from torch_rope._core.compat import remove_pre_hook
+from torch_rope.encodings import AbsoluteEncoding, PositionEncoding
+from torch_rope.integrations.editing import override, restore, stock_class
 from torch_rope.integrations.guards import require
+from torch_rope.integrations.layers import Layer, SwappedCall
 
 
 def add_rows(encoding: AbsoluteEncoding, x: Tensor, batch_first: bool) -> Tensor:
@@ -32,10 +35,14 @@ class AddsToInputs(nn.MultiheadAttention):
 
 
 class RotatesHeads(nn.MultiheadAttention):
-    """Rotates queries and keys. torch's own routine has no opening between projection and attention."""
+    """Rotates queries and keys, or adds a bias. torch's own routine has no opening for either."""
 
-    position_encoding: RotaryEmbedding
+    position_encoding: PositionEncoding
     _may_be_cross_attention = False
+
+    @property
+    def _swapped(self) -> tuple[Layer, PositionEncoding]:
+        return vars(self).get("_encoded") or (Layer(self.num_heads, self.head_dim), self.position_encoding)
 
     def forward(
         self,
@@ -52,7 +59,7 @@ class RotatesHeads(nn.MultiheadAttention):
         if self._may_be_cross_attention and key is not query:
             require(
                 key.shape == query.shape and (key == query).all(),
-                "key is not query, so this may be cross-attention, which takes no rotary encoding; call swap "
+                "key is not query, so this may be cross-attention, which takes no such encoding; call swap "
                 "on each self-attention module by itself, and not on the module that holds them",
             )
         batched = query.ndim == 3
@@ -62,11 +69,16 @@ class RotatesHeads(nn.MultiheadAttention):
             rearrange(x, f"{tokens} (heads channels) -> {heads}", heads=self.num_heads)
             for x in self._project(query, key, value)
         )
-        q, k = self.position_encoding(q, k)
+        call = SwappedCall(self, (), {})
+        q, k = call.before_product(q, k)
         dropout = self.dropout if self.training else 0.0
         # As in torch, is_causal vouches for attn_mask, which then need not be read.
-        only_causal = is_causal and key_padding_mask is None and not need_weights
+        only_causal = (
+            is_causal and key_padding_mask is None and not need_weights and not call.encoding.acts_on_scores
+        )
         bias = None if only_causal else _bias(attn_mask, key_padding_mask, is_causal, q)
+        if call.encoding.acts_on_scores:
+            bias = call.before_softmax(q.new_zeros(()) if bias is None else bias)
         weights = None
         if need_weights:
             scores = q @ k.mT / math.sqrt(self.head_dim)
@@ -90,6 +102,38 @@ class RotatesHeads(nn.MultiheadAttention):
         return tuple(
             functional.linear(*each) for each in zip((query, key, value), weights, biases, strict=True)
         )
+
+
+def take_over_heads(
+    attention: Any, name: str, encoding: PositionEncoding | None, layer: Layer | None = None
+) -> None:
+    """With a `layer`, the stack holds the encoding. Without, the attention does."""
+    if encoding is None:
+        return
+    if stock_class(attention).forward is not nn.MultiheadAttention.forward:
+        raise ValueError(f"{name or 'model'} has a forward of its own; apply the encoding to q and k there")
+    if attention.bias_k is not None or attention.add_zero_attn:
+        raise ValueError(
+            f"{name or 'model'} has add_bias_kv or add_zero_attn, whose extra key has no position"
+        )
+    if layer is None:
+        attention.position_encoding = encoding
+    else:
+        attention._encoded = layer, encoding
+    attention.register_forward_pre_hook(_avoid_fused_path)
+    override(attention, RotatesHeads)
+
+
+def release_heads(module: nn.Module) -> None:
+    if isinstance(module, RotatesHeads):
+        if not vars(module).pop("_encoded", None):
+            del module.position_encoding
+        remove_pre_hook(module, _avoid_fused_path)
+        restore(module)
+
+
+def _avoid_fused_path(module: nn.Module, args: tuple[Tensor, ...]) -> None:
+    """In eval mode an encoder layer skips its attention's forward, unless one of its modules has a hook."""
 
 
 def _check_self_attention(query: Tensor, key: Tensor, value: Tensor) -> None:

@@ -98,6 +98,13 @@ def unpatch(model: nn.Module) -> Report:
             f"{type(model).__name__} has an encoding that stock code cannot compute, from swap or "
             "extend_context, and unpatch undoes only patch; swap it back, or load the original again"
         )
+    report.changed = dict.fromkeys(restore_stock(model), "restored")
+    return report
+
+
+def restore_stock(model: nn.Module) -> list[str]:
+    """Returns the names of the modules that were patched."""
+    restored = []
     for name, module in list(model.named_modules()):
         if isinstance(module, UsesExactTables):
             del module.exact_tables
@@ -105,8 +112,8 @@ def unpatch(model: nn.Module) -> Report:
         elif not (is_changed(module) and _rotary_functions(module)):
             continue
         restore(module)
-        report.changed[name] = "restored"
-    return report
+        restored.append(name)
+    return restored
 
 
 @contextmanager

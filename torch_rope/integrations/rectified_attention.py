@@ -18,7 +18,7 @@ from torch_rope.integrations import hf_compat
 from torch_rope.integrations.editing import View, globals_used, stock_class
 from torch_rope.integrations.guards import may_read, require
 from torch_rope.integrations.masks import read_mask
-from torch_rope.integrations.rotary_functions import FusedRotation
+from torch_rope.integrations.removal import Unrotated as Unrotated  # pickles name it here
 from torch_rope.integrations.rotary_tables import origin_of
 
 # The global names through which a layer finds its attention function.
@@ -53,17 +53,6 @@ class DefersCaching:
             args = tuple(idle if each is cache else each for each in args)
             kwargs = {name: idle if each is cache else each for name, each in kwargs.items()}
         return super().forward(*args, **kwargs, rectified_call=call)  # type: ignore[misc]
-
-
-@dataclass(frozen=True)
-class Unrotated:
-    """Takes the arguments of a rotary function, and returns its inputs."""
-
-    rotation: FusedRotation
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        q, k, _ = self.rotation.bind(args, kwargs)
-        return q if k is None else (q, k)
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,10 @@ class RotaryModel:
     def __init__(self, model: Any, keep_context: bool = False) -> None:
         self.model, self.config = model, model.config.get_text_config()
         self.record = stored.read(model.config)
+        if stored.swaps_in(self.record):
+            raise self._refusal(
+                "swap has replaced its own code; give swap an encoding with the rule that you want"
+            )
         stored.reveal_theta(model.config)
         self.removed_context = None if keep_context else self.record.pop("context", None)
         if self.removed_context:
@@ -149,7 +153,7 @@ class RotaryModel:
         set_rope_parameters(config, rope | keys["rope_parameters"])
 
     def _refusal(self, reason: str) -> ValueError:
-        return ValueError(f"the rotation of this {type(self.model).__name__} cannot be changed: {reason}")
+        return Unrecognised(f"the rotation of this {type(self.model).__name__} cannot be changed: {reason}")
 
 
 def _is_for_images(module: Any) -> bool:

@@ -27,7 +27,23 @@ def write(config: Any, record: dict[str, Any]) -> None:
 
 
 def needs_our_loader(record: dict[str, Any]) -> bool:
-    return "encoding" in record or is_rectified(record)
+    return "encoding" in record or "stacks" in record or is_rectified(record)
+
+
+def swaps_in(record: dict[str, Any]) -> dict[str | None, Any]:
+    """By the role of a stack, what replaced its encoding. None stands for a model's only stack."""
+    return {None: record} if "bias_tables" in record else dict(record.get("stacks", {}))
+
+
+def write_swaps(config: Any, swaps: dict[str, Any], num_stacks: int, stops_rotation: bool) -> None:
+    """They replace the record of any earlier change, unless that is of another stack."""
+    reveal_theta(config)
+    record = {} if swaps_in(earlier := read(config)) or stops_rotation else earlier
+    if swaps:
+        record = next(iter(swaps.values())) if num_stacks == 1 else record | {"stacks": swaps}
+    theta = rope_parameters(config.get_text_config()).get("rope_theta")
+    write(config, record | ({"rope_theta": theta} if stops_rotation and theta else {}))
+    hide_theta(config)
 
 
 def hide_theta(config: Any) -> None:

@@ -3,7 +3,8 @@
 from typing import Any
 
 from torch_rope.config.record import encoding_to_dict
-from torch_rope.integrations.choice import Choice
+from torch_rope.integrations.choice import Choice, Sizes
+from torch_rope.integrations.hf import trial_run
 from torch_rope.integrations.hf_compat import rope_parameters
 from torch_rope.integrations.patching import probing_mode
 from torch_rope.integrations.report import Report
@@ -13,7 +14,7 @@ from torch_rope.integrations.rotary_model import RotaryModel
 def swap_rotary(model: Any, choice: Choice, report: Report) -> None:
     with probing_mode():
         rotary = RotaryModel(model)
-        choice.check_fits(0, rotary.head_dim, rotary.tables.encoding.num_axes)
+        choice.check_fits(Sizes(0, 0, rotary.head_dim, rotary.tables.encoding.num_axes))
         if choice.encoding.rotary_start:
             raise ValueError(f"encoding has rotary_start={choice.encoding.rotary_start}; this model needs 0")
         if rope_parameters(rotary.config).get("mscale_all_dim"):
@@ -28,6 +29,7 @@ def swap_rotary(model: Any, choice: Choice, report: Report) -> None:
             choice.encoding.to(next(rotary.modules[0].buffers()).device)
         rotary.set_encoding(choice.encoding)
         rotary.save_record()
+    trial_run(model)
     report.changed["rotary settings"] = f"from {before} to {choice.encoding}"
     if rotary.removed_context:
         report.notes.append(f"{rotary.removal_note()}; call extend_context to extend the new encoding")

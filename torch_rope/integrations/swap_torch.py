@@ -4,18 +4,22 @@ import copy
 import re
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from torch_rope._core.checks import check_int
-from torch_rope._core.compat import remove_pre_hook
 from torch_rope.encodings import AbsoluteEncoding, LearnedEmbedding
-from torch_rope.integrations.choice import Choice, kind_of
-from torch_rope.integrations.editing import override, restore, stock_class
-from torch_rope.integrations.multihead import AddsToInputs, RotatesHeads, add_rows
+from torch_rope.integrations.choice import Choice, Sizes, kind_of
+from torch_rope.integrations.editing import Unrecognised, override, restore
+from torch_rope.integrations.multihead import AddsToInputs, add_rows, release_heads, take_over_heads
+from torch_rope.integrations.multihead import _avoid_fused_path as _avoid_fused_path  # pickles name it here
 from torch_rope.integrations.report import Report
+from torch_rope.integrations.stacks import Stack
+from torch_rope.integrations.surgery import swap_of
+from torch_rope.integrations.swap_stack import examine
 
 _STACKS = (nn.TransformerEncoder, nn.TransformerDecoder)
 _LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+_ENCODERS, _DECODERS = zip(_STACKS, _LAYERS, strict=True)
 _TABLE_NAME = re.compile(
     r"(?i)(^|[._])(w?pe|pos|positions?|positional|(pos|position|row|col)_?e[mn]\w*)($|[._])"
 )
@@ -37,16 +41,42 @@ class AddsAtEntry:
         return super().forward(*args, **kwargs)  # type: ignore[misc]
 
 
+def holds_only_torch_attention(stack: Stack) -> bool:
+    """Whether the model attends with torch.nn's modules alone, and has no positions of its own before them."""
+    hosts = _outermost(stack.module)
+    if not hosts or swap_of(stack) is not None or stack.is_vision:
+        return False
+    inside = {module for host in hosts.values() for module in host.modules()}
+    outside = {name: module for name, module in stack.module.named_modules() if module not in inside}
+    if not outside or any(hasattr(module, "position_encoding") for module in inside):
+        return True
+    try:
+        swap = examine(stack)
+    except Unrecognised:
+        return not any(_seems_positional(name, module) for name, module in outside.items())
+    attentions = map(stack.module.get_submodule, swap.found.attentions)
+    return swap.stock_kinds == ("none",) and inside.issuperset(attentions)
+
+
+def _seems_positional(name: str, module: nn.Module) -> bool:
+    """In a model that cannot be run, names are all there is to go by."""
+    if isinstance(module, nn.Linear):
+        return False
+    tensors = (*module.named_parameters(name, False), *module.named_buffers(name, False))
+    has_table = any(tensor.ndim > 1 and _TABLE_NAME.search(key) for key, tensor in tensors)
+    return has_table or bool(
+        name and (isinstance(module, AbsoluteEncoding) or _TABLE_CLASS.search(type(module).__name__))
+    )
+
+
 def swap_torch(model: nn.Module, choice: Choice, report: Report) -> None:
     hosts = _outermost(model)
-    if not hosts:
-        raise ValueError(
-            f"model is a {type(model).__name__} that holds neither a transformers model nor torch.nn "
-            "attention; in attention of your own, call RotaryEmbedding on q and k"
-        )
-    _check_surroundings(model, hosts)
+    if choice.stack is not None:
+        side: Any = {"encoder": _ENCODERS, "decoder": _DECODERS, "text": nn.Module}.get(choice.stack, ())
+        if not (hosts := {name: host for name, host in hosts.items() if isinstance(host, side)}):
+            raise ValueError(f"stack={choice.stack!r} is not a part of this {type(model).__name__}")
     if (
-        choice.kind != "rotary"
+        choice.kind in ("sinusoidal", "learned")
         and len(hosts) > 1
         and not all(isinstance(each, _STACKS) for each in hosts.values())
     ):
@@ -60,41 +90,6 @@ def swap_torch(model: nn.Module, choice: Choice, report: Report) -> None:
         report.notes.append("if your code adds a position encoding before this module, remove it")
 
 
-def _check_surroundings(model: nn.Module, hosts: dict[str, nn.Module]) -> None:
-    """Refuse a model in which swapping the attention alone would not give the encoding that was asked for."""
-    kind = type(model).__name__
-    if hasattr(model, "save_pretrained"):
-        raise ValueError(
-            f"model is a {kind}, whose save_pretrained would not record a swap; swap its torch.nn attention "
-            "where that is built, so that loading does so too"
-        )
-    inside = {module for host in hosts.values() for module in host.modules()}
-    widths = {module.embed_dim for module in inside if isinstance(module, nn.MultiheadAttention)}
-    outside = {name: module for name, module in model.named_modules() if module not in inside}
-    images = "for image patches, build attention with RotaryEmbedding.axial and grid_positions"
-    for name, module in outside.items():
-        is_strided = isinstance(module, nn.Conv2d | nn.Conv3d) and min(module.stride[-2:]) > 1
-        if is_strided and module.kernel_size == module.stride and module.out_channels in widths:
-            raise ValueError(f"{name} cuts images into patches, and swap counts along one axis; {images}")
-    for name, module in outside.items():
-        if table := _table_in(name, module, widths):
-            raise ValueError(
-                f"{table} seems to be a position encoding that {kind} adds itself, and it would stay. For "
-                f"a sequence, remove it first, or swap {', '.join(hosts)} alone if it is none; {images}"
-            )
-
-
-def _table_in(name: str, module: nn.Module, widths: set[int]) -> str | None:
-    if name and (isinstance(module, AbsoluteEncoding) or _TABLE_CLASS.search(type(module).__name__)):
-        return name
-    if isinstance(module, nn.Linear):
-        return None
-    for key, tensor in (*module.named_parameters(name, False), *module.named_buffers(name, False)):
-        if tensor.ndim > 1 and tensor.shape[-1] in widths and _TABLE_NAME.search(key):
-            return key
-    return None
-
-
 def _outermost(module: nn.Module, name: str = "") -> dict[str, nn.Module]:
     if isinstance(module, (*_STACKS, *_LAYERS, nn.MultiheadAttention)):
         return {name: module}
@@ -106,7 +101,7 @@ def _swap_host(name: str, host: nn.Module, choice: Choice, report: Report) -> No
     attentions = _self_attentions(name, host, report)
     first = next(iter(attentions.values()))
     for attention in attentions.values():
-        choice.check_fits(attention.embed_dim, attention.head_dim)
+        choice.check_fits(_sizes(attention))
     previous = getattr(host, "position_encoding", None) or getattr(first, "position_encoding", None)
     encoding = _encoding(choice, first, previous)
     if encoding is previous:
@@ -114,28 +109,25 @@ def _swap_host(name: str, host: nn.Module, choice: Choice, report: Report) -> No
     report.needs_fine_tuning = True
     for module in host.modules():
         _remove_encoding(module)
+    if encoding is None:
+        report.changed[name] = f"no longer has {previous}"
+        return
     weight = first.out_proj.weight
-    encoding.to(weight.device, weight.dtype if choice.kind == "learned" else None).train(host.training)
-    if choice.kind != "rotary":
+    encoding.to(weight.device, None if choice.kind == "rotary" else weight.dtype).train(host.training)
+    if encoding.acts_on_input:
         host.position_encoding, host._batch_first = encoding, first.batch_first  # type: ignore[assignment]
         override(host, AddsToInputs if host is first else AddsAtEntry)
         report.changed[name] = f"adds {encoding} to its input"
         return
     for key, attention in attentions.items():
-        if stock_class(attention).forward is not nn.MultiheadAttention.forward:
-            raise ValueError(
-                f"{key or 'model'} has a forward of its own; call RotaryEmbedding on q and k there"
-            )
-        if attention.bias_k is not None or attention.add_zero_attn:
-            raise ValueError(
-                f"{key or 'model'} has add_bias_kv or add_zero_attn, whose extra key has no position"
-            )
-        attention.position_encoding = encoding
+        take_over_heads(attention, key, encoding)
         # Only a layer, a name or the user's own choice of this module says that it is self-attention.
         attention._may_be_cross_attention = attention is host and bool(name) and "self" not in name  # type: ignore[assignment]
-        attention.register_forward_pre_hook(_avoid_fused_path)
-        override(attention, RotatesHeads)
-        report.changed[key] = f"rotates queries and keys with {encoding}"
+        report.changed[key] = (
+            f"adds {encoding} to its scores"
+            if encoding.acts_on_scores
+            else f"rotates queries and keys with {encoding}"
+        )
     if getattr(host, "use_nested_tensor", False):
         host.use_nested_tensor = False  # type: ignore[assignment]
 
@@ -159,7 +151,7 @@ def _encoding(choice: Choice, attention: nn.MultiheadAttention, previous: Any) -
     if choice.kind == kind_of(previous) and choice.length in (None, getattr(previous, "max_positions", None)):
         return previous
     if choice.kind != "learned":
-        return choice.computed(attention.embed_dim, attention.head_dim)
+        return choice.computed(_sizes(attention))
     if choice.length is None:
         raise ValueError(
             "length=None, but a torch.nn module has no maximum length; pass length= for a learned table"
@@ -169,12 +161,12 @@ def _encoding(choice: Choice, attention: nn.MultiheadAttention, previous: Any) -
     return LearnedEmbedding(check_int("length", choice.length), attention.embed_dim)
 
 
+def _sizes(attention: nn.MultiheadAttention) -> Sizes:
+    return Sizes(attention.embed_dim, attention.num_heads, attention.head_dim)
+
+
 def _remove_encoding(module: nn.Module) -> None:
-    if isinstance(module, AddsAtEntry | AddsToInputs | RotatesHeads):
+    release_heads(module)
+    if isinstance(module, AddsAtEntry | AddsToInputs):
         del module.position_encoding
-        remove_pre_hook(module, _avoid_fused_path)
         restore(module)
-
-
-def _avoid_fused_path(module: nn.Module, args: tuple[Tensor, ...]) -> None:
-    """In eval mode an encoder layer skips its attention's forward, unless one of its modules has a hook."""

@@ -1,76 +1,183 @@
 """`swap`: give a model another position encoding."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from torch import nn
 
 from torch_rope.encodings import PositionEncoding
+from torch_rope.integrations import stored, surgery
 from torch_rope.integrations.changing import changing
 from torch_rope.integrations.choice import Choice
-from torch_rope.integrations.editing import all_or_nothing
-from torch_rope.integrations.hf import pretrained_models, whole_model
-from torch_rope.integrations.patching import patch, rotary_modules
+from torch_rope.integrations.context import remove_extension
+from torch_rope.integrations.editing import Unrecognised, all_or_nothing
+from torch_rope.integrations.hf import own_config, pretrained_models, whole_model
+from torch_rope.integrations.patching import patch, restore_stock, rotary_modules
+from torch_rope.integrations.pickled import check_not_pickled
 from torch_rope.integrations.report import Report
+from torch_rope.integrations.stacks import Stack, own_stack, pretrained_stacks
 from torch_rope.integrations.swap_rotary import swap_rotary
-from torch_rope.integrations.swap_text import FAMILIES, swap_text
-from torch_rope.integrations.swap_torch import swap_torch
-from torch_rope.integrations.swap_vit import swap_vit
+from torch_rope.integrations.swap_stack import examine, is_needless, swap_stack
+from torch_rope.integrations.swap_torch import holds_only_torch_attention, swap_torch
 
 
 def swap(
     model: nn.Module,
     encoding: str | PositionEncoding,
     *,
+    stack: str | None = None,
     length: int | tuple[int, int] | None = None,
     resize: str = "extend",
 ) -> Report:
     """Change a model's position encoding, in place, and keep its other weights.
 
-    A model that cannot take the encoding raises an error, and stays as it was. Build the optimiser afterwards.
+    The old encoding is found by running the model on a few small inputs. A model that cannot take the new one
+    raises an error, and stays as it was. Build the optimiser afterwards.
 
     Args:
-        model: GPT-2, BERT, RoBERTa, XLM-RoBERTa, CamemBERT, ViT or a rotary model of transformers; or a
-            transformer or attention module of `torch.nn`; or a module that holds one of these.
-        encoding: "rotary", "sinusoidal", "learned", or an encoding of one of those kinds. A rotary model
-            takes only a rotary one.
-        length: The size of the table for "learned": a number of tokens, or for ViT the (rows, columns) of
-            patches. The default is the present size. A `torch.nn` module has none, so it needs this.
+        model: A transformer of transformers, timm, torchvision or `torch.nn`, or one of your own; or a module
+            that holds one, such as a PEFT model.
+        encoding: "rotary", "sinusoidal", "learned", "alibi", "t5" or "none", or an encoding of one of those kinds.
+        stack: "encoder", "decoder", "text" or "vision" changes that part alone. The default changes all.
+        length: The size of the table for "learned": a number of tokens, or for images the (rows, columns) of
+            patches. The default is the present size. A model that states none needs this.
         resize: How a text model's learned table gets its new length. "extend" keeps every row where it is,
             and "interpolate" stretches the table.
 
     Returns:
-        A report of what changed, and of whether the model now needs fine-tuning.
+        A report of what was found, removed and added, and of whether the model now needs fine-tuning.
 
     Examples:
         >>> layer = nn.TransformerEncoderLayer(32, 4)
         >>> swap(layer, "rotary").needs_fine_tuning
         True
     """
-    choice = Choice.checked(encoding, length, resize)
-    report = Report(f"{type(model).__name__} has a {choice.kind} encoding.")
+    return swap_as_chosen(model, Choice.checked(encoding, length, resize, stack))
+
+
+def swap_as_chosen(model: nn.Module, choice: Choice) -> Report:
+    named = (
+        "no position" if choice.kind == "none" else f"{'an' if choice.kind == 'alibi' else 'a'} {choice.kind}"
+    )
+    report = Report(
+        f"{type(model).__name__} has {named} encoding{f' in its {choice.stack} stack' if choice.stack else ''}."
+    )
     if not pretrained_models(model):
         with all_or_nothing(model):
-            swap_torch(model, choice, report)
+            _swap_own(model, choice, report)
         return report
-    if choice == Choice("rotary") and rotary_modules(whole_model(model)):
-        return patch(model)
-    with changing(model, {"call": "swap", **choice.to_dict()}, report) as pretrained:
-        swap_pretrained(pretrained, choice, report)
+    pretrained = whole_model(model)
+    check_not_pickled(pretrained)
+    stacks = pretrained_stacks(pretrained)
+    keeps_rotating = choice.kind == "rotary" and _rotates_text_only(pretrained, stacks, choice)
+    if keeps_rotating and choice.encoding is None:
+        with suppress(ValueError):  # a rotation that cannot be patched is still the one asked for
+            return patch(model)
+    with changing(model, {"call": "swap", **choice.to_dict()}, report):
+        if keeps_rotating and choice.encoding is not None:
+            with suppress(Unrecognised), all_or_nothing(pretrained):
+                own_config(pretrained)
+                swap_rotary(pretrained, choice, report)
+        if not report.changed:
+            _swap_pretrained(pretrained, stacks, choice, report)
     return report
 
 
-def swap_pretrained(model: Any, choice: Choice, report: Report) -> None:
-    model_type = model.config.model_type
-    if model_type in FAMILIES:
-        swap_text(model, choice, report)
-    elif model_type == "vit":
-        swap_vit(model, choice, report)
-    elif not rotary_modules(model):
-        raise ValueError(
-            f"model has model_type={model_type!r}; swap handles {', '.join(FAMILIES)}, vit, "
-            "rotary models and torch.nn attention"
+def _rotates_text_only(model: Any, stacks: list[Stack], choice: Choice) -> bool:
+    """Such a model takes other rotary settings in its own code, and often in its own config."""
+    if any(map(surgery.swap_of, stacks)) or not rotary_modules(model):
+        return False
+    chosen = _chosen(model, stacks, choice) if stacks else []
+    if choice.encoding is None:
+        return choice.stack is None and all(rotary_modules(each.module) for each in chosen)
+    texts = [each for each in stacks if not each.is_vision]
+    return choice.stack is None or [each.name for each in chosen] == [each.name for each in texts]
+
+
+def _chosen(model: nn.Module, stacks: list[Stack], choice: Choice) -> list[Stack]:
+    chosen = [each for each in stacks if choice.stack in (None, *each.roles)]
+    if not stacks:
+        raise _refusal(
+            model, "", "no part of it takes token ids, an image or audio features into a list of layers"
         )
-    elif choice.kind != "rotary":
-        raise ValueError(f"encoding is {choice.kind}, but a rotary model can only take other rotary settings")
-    else:
-        swap_rotary(model, choice, report)
+    if not chosen:
+        roles = sorted({role for each in stacks for role in each.roles})
+        raise ValueError(
+            f"stack={choice.stack!r} is not a part of this {type(model).__name__}, which has {roles}"
+        )
+    return chosen
+
+
+def _swap_pretrained(model: Any, stacks: list[Stack], choice: Choice, report: Report) -> None:
+    if len({each.roles[0] for each in stacks}) < len(stacks):
+        raise _refusal(
+            model, "", f"its stacks {[each.name for each in stacks]} cannot be told apart in a saved config"
+        )
+    needed = []
+    for stack in _chosen(model, stacks, choice):
+        with _naming(model, stack):
+            if surgery.swap_of(stack) is None and rotary_modules(stack.module):
+                _back_to_stock(model, stack, report)
+            if not is_needless(stack, found := examine(stack), choice):
+                needed.append((stack, found))
+    needs_fine_tuning = False
+    for stack, found in needed:
+        with _naming(model, stack):
+            swap_stack(model, stack, found, choice, report)
+        needs_fine_tuning |= report.needs_fine_tuning
+    report.needs_fine_tuning = needs_fine_tuning
+    inside = {module for stack in stacks for module in stack.module.modules()}
+    for name, (module, _) in rotary_modules(model).items():
+        if module not in inside and choice.stack is None:
+            report.left[name] = "it is in a part that swap cannot run by itself"
+    if needed:
+        swaps = {
+            each.roles[0]: surgery.record_of(each, done) for each in stacks if (done := surgery.swap_of(each))
+        }
+        stored.write_swaps(
+            model.config,
+            swaps,
+            len(stacks),
+            any(rotary_modules(each.module) for each in stacks if surgery.swap_of(each)),
+        )
+
+
+def _back_to_stock(model: Any, stack: Stack, report: Report) -> None:
+    """Undo what `patch`, `extend_context` or a swap of rotary settings did to a stack."""
+    if not stack.is_vision and "context" in stored.read(model.config):
+        remove_extension(model, report)
+    restore_stock(stack.module)
+
+
+def _swap_own(model: nn.Module, choice: Choice, report: Report) -> None:
+    if hasattr(model, "save_pretrained"):
+        raise ValueError(
+            f"model is a {type(model).__name__}, whose save_pretrained would not record a swap; swap its "
+            "attention where that is built, so that loading does so too"
+        )
+    stack = own_stack(model)
+    if holds_only_torch_attention(stack):
+        swap_torch(model, choice, report)
+        return
+    if choice.stack not in (None, *stack.roles):
+        raise ValueError(
+            f"stack={choice.stack!r} is not known in a {type(model).__name__}; pass that part as the model"
+        )
+    with _naming(model, stack):
+        if not is_needless(stack, found := examine(stack), choice):
+            swap_stack(model, stack, found, choice, report)
+
+
+@contextmanager
+def _naming(model: nn.Module, stack: Stack) -> Iterator[None]:
+    try:
+        yield
+    except Unrecognised as reason:
+        raise _refusal(model, stack.name, str(reason)) from reason.__cause__
+
+
+def _refusal(model: nn.Module, part: str, reason: str) -> ValueError:
+    return ValueError(
+        f"the encoding of {part + ' in ' if part else ''}this {type(model).__name__} cannot be swapped: {reason}"
+    )
