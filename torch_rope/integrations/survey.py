@@ -147,7 +147,7 @@ def survey(stack: Stack) -> Survey:
     for example in examples(stack):
         try:
             with watching(stack.module) as calls:
-                example.run(stack.module, **_cache_option(stack))
+                example.run(stack.module, **_cache_option(stack, example))
         except Unrecognised:
             raise
         except Exception as error:  # each model rejects a wrong guess in its own way
@@ -160,14 +160,8 @@ def survey(stack: Stack) -> Survey:
     raise Unrecognised(errors[0] if errors else "the size of its input is not known")
 
 
-def _cache_option(stack: Stack) -> dict[str, Any]:
-    return (
-        {"use_cache": True}
-        if stack.is_pretrained
-        and stack.main_input == "input_ids"
-        and "use_cache" in arguments_of(stack.module)
-        else {}
-    )
+def _cache_option(stack: Stack, example: Example) -> dict[str, Any]:
+    return {"use_cache": True} if "use_cache" in dict(example.options) and "encoder" not in stack.roles else {}
 
 
 def _read(stack: Stack, example: Example, calls: list[Call]) -> Survey:
@@ -297,8 +291,5 @@ def _ignores_later_tokens(call: Call) -> bool:
 
 
 def _is_bias_table(call: Call, tokens: int) -> bool:
-    return (
-        isinstance(call.module, nn.Embedding)
-        and bool(call.args)
-        and call.args[0].shape[-2:] == (tokens, tokens)
-    )
+    ids = relay.first_tensor(call.args, {})
+    return isinstance(call.module, nn.Embedding) and ids is not None and ids.shape[-2:] == (tokens, tokens)
