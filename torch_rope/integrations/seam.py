@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from torch_rope._core.precision import compute_dtype
 from torch_rope.integrations import hf_compat
 from torch_rope.integrations.editing import View, globals_used, override, stock_class
 from torch_rope.integrations.relay import replaced
@@ -46,8 +47,22 @@ class Attention:
     implementation: str = "sdpa"
 
 
+@dataclass(frozen=True)
+class WrittenOut:
+    """What a layer that writes attention out would do between its two products, so that `attend` can do it.
+
+    The layer itself must be given no mask or bias, or zeros that broadcast. The weights that it returns mean nothing.
+    """
+
+    scale: float | None  # None reads it from the layer, which suits a probe and not a graph
+    causal: bool
+    mask: Tensor | None = None
+
+
 class LayerCall:
     """One call of an attention module. A subclass says what becomes of its queries, keys and scores."""
+
+    written_out: WrittenOut | None = None  # if set, `attend` serves a layer that writes attention out too
 
     def __init__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.module, self.args, self.kwargs = module, args, kwargs
@@ -62,7 +77,7 @@ class LayerCall:
         if by_registry:
             result = forward(*args, **kwargs, **{CALL: self})
         else:
-            with CatchesAttention(self, heads):
+            with (CatchesAttention if self.written_out is None else TakesOverAttention)(self, heads):
                 result = forward(*args, **kwargs)
         if not self.has_attended:
             raise ValueError(
@@ -219,6 +234,39 @@ class CatchesAttention(TorchFunctionMode):
         causal = given.get("is_causal", False)
         out = self.call.attend(Attention(q, k, v, mask, causal, scale, dropout, {}, stock))[0]
         return out if len(shape) == 4 else out.reshape(*shape[:-1], -1)
+
+
+class TakesOverAttention(CatchesAttention):
+    """The layer gets one column of ones for its scores, and the result of `attend` for its product with v."""
+
+    def __init__(self, call: LayerCall, heads: int) -> None:
+        super().__init__(call, heads)
+        self.given: dict[str, Any] = {}  # the arguments of SDPA, as the layer's steps show them
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, given = kwargs or {}, self.given
+        stated: Any = self.call.written_out
+        if self.call.has_attended:
+            pass
+        elif "query" not in given:
+            if (found := operands(function, args, kwargs)) is not None:
+                q, k, is_transposed = found
+                given["query"], given["key"] = q, k.mT if is_transposed else k
+                dtype = compute_dtype(q.dtype)  # so that the scale is not rounded
+                return q.new_full((*q.shape[:-1], 1), kwargs.get("alpha", 1.0), dtype=dtype)
+        elif "scale" not in given:
+            if function in _SOFTMAXES:
+                given["scale"] = args[0].flatten()[0].item() if stated.scale is None else stated.scale
+        elif function is F.dropout:
+            given["dropout_p"] = kwargs["p"] if kwargs["training"] else 0.0
+            return args[0]
+        elif function in _PRODUCTS:
+            weights, v = args
+            q, k = given["query"].to(v.dtype), given["key"].to(v.dtype)  # some layers widen these two
+            rest = {"query": q, "key": k, "value": v, "attn_mask": stated.mask, "is_causal": stated.causal}
+            out = self._sdpa({**given, **rest})
+            return out * weights.to(out.dtype)  # ones, unless the layer has masked whole heads
+        return function(*args, **kwargs)
 
 
 def operands(function: Any, args: Any, kwargs: Any) -> tuple[Tensor, Tensor, bool] | None:
