@@ -18,7 +18,9 @@ from swap_checks import KINDS, TEXT_TYPES, faults, logits, text_model
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("types", nargs="*", help="model types; the default is all")
     parser.add_argument("--kinds", nargs="+", default=KINDS)
     options = parser.parse_args()

@@ -72,7 +72,9 @@ def _is_causal(model):
 
 
 def _takes_positions(model):
-    return not model.config.is_encoder_decoder and "position_ids" in inspect.signature(model.forward).parameters
+    return (
+        not model.config.is_encoder_decoder and "position_ids" in inspect.signature(model.forward).parameters
+    )
 
 
 def _shift_error(model):
@@ -96,7 +98,14 @@ def _cache_error(model):
     mask[0, :3] = 0
     options = {"do_sample": False, "num_beams": 1, "output_logits": True, "return_dict_in_generate": True}
     results = [
-        model.generate(TOKENS * mask, attention_mask=mask, max_new_tokens=3, min_new_tokens=3, use_cache=cached, **options)
+        model.generate(
+            TOKENS * mask,
+            attention_mask=mask,
+            max_new_tokens=3,
+            min_new_tokens=3,
+            use_cache=cached,
+            **options,
+        )
         for cached in (True, False)
     ]
     return distance(*(torch.stack(each.logits) for each in results))
@@ -117,7 +126,11 @@ def _holds(check, model, *arguments):
 
 def faults(stock, kinds=KINDS):
     """By kind: None if the swap is right, a `ValueError` if it was refused, and otherwise words for what is wrong."""
-    checks = {"cached decoding differs": _cache_error} if stock.can_generate() and _holds(_cache_error, stock) else {}
+    checks = (
+        {"cached decoding differs": _cache_error}
+        if stock.can_generate() and _holds(_cache_error, stock)
+        else {}
+    )
     if _holds(_reload_error, stock, type(stock).from_pretrained):
         checks["reloading changes it"] = _reload_error
     expected, is_causal = logits(stock), _is_causal(stock)
@@ -154,4 +167,6 @@ def faults(stock, kinds=KINDS):
 def _ignores_padded_values(model):
     mask = torch.nn.functional.pad(TOKENS > 0, (3, 0)).long()
     first, second = (torch.nn.functional.pad(TOKENS, (3, 0), value=value) for value in (50, 60))
-    return distance(*(_encoded(model, each, attention_mask=mask)[:, 3:] for each in (first, second))) < TOLERANCE
+    return (
+        distance(*(_encoded(model, each, attention_mask=mask)[:, 3:] for each in (first, second))) < TOLERANCE
+    )

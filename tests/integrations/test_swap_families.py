@@ -82,7 +82,10 @@ def test_our_t5_bias_is_the_models_own_and_one_stack_changes_alone(tmp_path):
     assert torch.equal(model.encoder(TOKENS)[0], memory)
     assert_differ(logits(model), expected)
     model.save_pretrained(tmp_path)
-    assert [type(from_config(tmp_path, stack=side)) for side in ("encoder", "decoder")] == [T5Bias, RotaryEmbedding]
+    assert [type(from_config(tmp_path, stack=side)) for side in ("encoder", "decoder")] == [
+        T5Bias,
+        RotaryEmbedding,
+    ]
     model = load_pretrained(tmp_path)
     swap(model, bias, stack="decoder")
     assert_close(logits(model), expected)
@@ -99,23 +102,44 @@ def test_long_input_takes_our_attention_and_gives_the_same(kind):
         assert_close(logits(model, tokens, **options)[mask], expected[mask])
 
 
-@pytest.mark.parametrize(("model_type", "kind"), [("gpt2", "alibi"), ("gpt_neo", "rotary"), ("llama", "sinusoidal")])
+@pytest.mark.parametrize(
+    ("model_type", "kind"), [("gpt2", "alibi"), ("gpt_neo", "rotary"), ("llama", "sinusoidal")]
+)
 def test_any_positions_hold_through_a_cache_and_checkpointing(model_type, kind):
-    model = small(model_type, **{"n_positions": 8} if model_type == "gpt2" else {"max_position_embeddings": 8})
+    model = small(
+        model_type, **{"n_positions": 8} if model_type == "gpt2" else {"max_position_embeddings": 8}
+    )
     swap(model, kind)
     positions = torch.tensor([[0, 1, 5, 6, 7, 20, 21, 30, 31, 90]])
     mask = torch.ones_like(TOKENS)
     expected = logits(model, position_ids=positions, attention_mask=mask)
     assert_differ(expected, logits(model))
     cache = transformers.DynamicCache()
-    logits(model, TOKENS[:, :6], position_ids=positions[:, :6], attention_mask=mask[:, :6], past_key_values=cache, use_cache=True)
-    step = logits(model, TOKENS[:, 6:], position_ids=positions[:, 6:], attention_mask=mask, past_key_values=cache, use_cache=True)
+    logits(
+        model,
+        TOKENS[:, :6],
+        position_ids=positions[:, :6],
+        attention_mask=mask[:, :6],
+        past_key_values=cache,
+        use_cache=True,
+    )
+    step = logits(
+        model,
+        TOKENS[:, 6:],
+        position_ids=positions[:, 6:],
+        attention_mask=mask,
+        past_key_values=cache,
+        use_cache=True,
+    )
     assert_close(step, expected[:, 6:])
     gradients = []
     for _ in range(2):
         torch.manual_seed(0)
         model.train().zero_grad()
-        losses = [model(TOKENS, position_ids=each, attention_mask=mask, labels=TOKENS, use_cache=False).loss for each in (positions, None)]
+        losses = [
+            model(TOKENS, position_ids=each, attention_mask=mask, labels=TOKENS, use_cache=False).loss
+            for each in (positions, None)
+        ]
         sum(losses).backward()
         gradients.append(model.get_input_embeddings().weight.grad)
         model.gradient_checkpointing_enable()
@@ -134,7 +158,9 @@ def test_a_static_cache_and_beams(model_type, kind):
 
 
 @pytest.mark.skipif(IS_V4, reason="stock transformers 4 does not compile these whole")
-@pytest.mark.parametrize(("model_type", "kind"), [("llama", "t5"), ("bloom", "rotary"), ("bart", "sinusoidal")])
+@pytest.mark.parametrize(
+    ("model_type", "kind"), [("llama", "t5"), ("bloom", "rotary"), ("opt", "sinusoidal")]
+)
 def test_swapped_models_compile_whole(model_type, kind):
     model = small(model_type)
     swap(model, kind)
@@ -142,10 +168,22 @@ def test_swapped_models_compile_whole(model_type, kind):
 
 
 def test_whisper(tmp_path):
-    sizes = {"d_model": 32, "vocab_size": 128, "max_source_positions": 12, "max_target_positions": 8, "num_mel_bins": 8}
-    sizes |= {f"{side}_{key}": size for side in ("encoder", "decoder") for key, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 32))}
+    sizes = {
+        "d_model": 32,
+        "vocab_size": 128,
+        "max_source_positions": 12,
+        "max_target_positions": 8,
+        "num_mel_bins": 8,
+    }
+    sizes |= {
+        f"{side}_{key}": size
+        for side in ("encoder", "decoder")
+        for key, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 32))
+    }
     tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1)
-    model = randomize(transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes, **tokens)))
+    model = randomize(
+        transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes, **tokens))
+    )
     audio, reference = torch.randn(2, 8, 24), copy.deepcopy(model)
     for stack in (reference.model.encoder, reference.model.decoder):
         stack.embed_positions.weight.data.zero_()
@@ -153,7 +191,9 @@ def test_whisper(tmp_path):
     assert_close(*(output(each, audio, decoder_input_ids=TOKENS[:, :8]) for each in (model, reference)))
     swap(model, "rotary")
     model.save_pretrained(tmp_path)
-    assert_close(*(output(each, audio, decoder_input_ids=TOKENS) for each in (model, load_pretrained(tmp_path))))
+    assert_close(
+        *(output(each, audio, decoder_input_ids=TOKENS) for each in (model, load_pretrained(tmp_path)))
+    )
 
 
 def image_model(name, **settings):
@@ -161,7 +201,9 @@ def image_model(name, **settings):
     return randomize(model_class(model_class.config_class(**_IMAGE | settings)))
 
 
-@pytest.mark.parametrize("name", ["CLIPVisionModel", "SiglipVisionModel", "Dinov2Model", "Dinov2WithRegistersModel"])
+@pytest.mark.parametrize(
+    "name", ["CLIPVisionModel", "SiglipVisionModel", "Dinov2Model", "Dinov2WithRegistersModel"]
+)
 def test_image_models(name, tmp_path):
     model, image = image_model(name), torch.randn(2, 3, 16, 24)
     mirrored = image.unflatten(-1, (6, 4)).flip(-2).flatten(-2)
@@ -194,7 +236,10 @@ def test_the_towers_of_clip_change_apart(tmp_path):
     model.save_pretrained(tmp_path)
     inputs["input_ids"] = TOKENS.repeat(1, 3)
     assert torch.equal(load_pretrained(tmp_path)(**inputs).logits_per_text, model(**inputs).logits_per_text)
-    assert [type(from_config(tmp_path, stack=each)) for each in ("encoder", "vision")] == [ALiBi, RotaryEmbedding]
+    assert [type(from_config(tmp_path, stack=each)) for each in ("encoder", "vision")] == [
+        ALiBi,
+        RotaryEmbedding,
+    ]
 
 
 @pytest.mark.parametrize("library", ["timm", "torchvision"])
@@ -218,7 +263,7 @@ def test_vits_of_other_libraries(library):
     [
         ("mamba", {}, "none of its modules attends"),
         ("big_bird", {}, "replaces its own modules"),
-        ("convbert", {}, "mixes neighbouring tokens"),
+        ("mobilebert", {}, "mixes neighbouring tokens"),
         ("gpt2", {"stack": "vision"}, "not a part of this"),
     ],
 )

@@ -279,7 +279,7 @@ class Halve(scaling.Scaling):
     ("build", "encoding", "options", "message"),
     [
         (gpt2, "rope", {}, "must be 'rotary'"),
-        (gpt2, ALiBi(2), {}, "must be 'rotary'"),
+        (gpt2, ALiBi(3), {}, "needs num_heads=2"),
         (gpt2, "rotary", {"length": 64}, "extend_context"),
         (gpt2, "learned", {"length": 0}, "length=0"),
         (gpt2, RotaryEmbedding(8), {}, "needs head_dim=16"),
@@ -288,10 +288,8 @@ class Halve(scaling.Scaling):
         (gpt2, LearnedGridEmbedding((4, 4), 32), {}, "for images"),
         (vit, RotaryEmbedding(16), {}, "needs num_axes=2"),
         (vit, "learned", {"length": 5}, "rows, columns"),
-        (causal_lm, "sinusoidal", {}, "only take other rotary settings"),
-        (lambda: causal_lm("gemma3_text"), RotaryEmbedding(16), {}, "settings of their own"),
         (lambda: causal_lm("phi"), RotaryEmbedding(16), {}, "does not run with this change"),
-        (lambda: encoder("ElectraForMaskedLM"), "rotary", {}, "model_type='electra'"),
+        (gpt2, "rotary", {"stack": "left"}, "stack='left' must be"),
     ],
 )
 def test_a_refused_swap_changes_nothing(build, encoding, options, message):

@@ -31,7 +31,12 @@ def sinusoids(length):
 class SelfAttention(nn.Module):
     def __init__(self, style, causal):
         super().__init__()
-        self.qkv, self.out, self.style, self.causal = nn.Linear(DIM, 3 * DIM), nn.Linear(DIM, DIM), style, causal
+        self.qkv, self.out, self.style, self.causal = (
+            nn.Linear(DIM, 3 * DIM),
+            nn.Linear(DIM, DIM),
+            style,
+            causal,
+        )
         self.angles = self.slopes = None
 
     def forward(self, x, past=None):
@@ -39,11 +44,17 @@ class SelfAttention(nn.Module):
         if self.angles is not None:
             q, k = (turned(each, self.angles[: x.shape[1]]) for each in (q, k))
         if past is not None:
-            k, v = past[self] = [torch.cat(pair, 2) for pair in zip(past.get(self, (k[:, :, :0],) * 2), (k, v), strict=True)]
+            k, v = past[self] = [
+                torch.cat(pair, 2) for pair in zip(past.get(self, (k[:, :, :0],) * 2), (k, v), strict=True)
+            ]
         if self.style == "sdpa" and self.slopes is None:
             mixed = F.scaled_dot_product_attention(q, k, v, is_causal=self.causal and x.shape[1] > 1)
             return self.out(mixed.transpose(1, 2).flatten(2))
-        scores = torch.einsum("b h i d, b h j d -> b h i j", q, k) if self.style == "einsum" else q @ k.transpose(-2, -1)
+        scores = (
+            torch.einsum("b h i d, b h j d -> b h i j", q, k)
+            if self.style == "einsum"
+            else q @ k.transpose(-2, -1)
+        )
         distance = torch.arange(k.shape[2])[-q.shape[2] :, None] - torch.arange(k.shape[2])
         scores = scores / math.sqrt(q.shape[-1])
         if self.slopes is not None:
@@ -82,7 +93,11 @@ class GPT(nn.Module):
     def forward(self, idx, targets=None, past=None, start=0):
         length = idx.shape[1]
         assert length <= self.config.block_size
-        rows = self.where[:, start : start + length] if self.sliced else self.transformer.wpe(torch.arange(length) + start)
+        rows = (
+            self.where[:, start : start + length]
+            if self.sliced
+            else self.transformer.wpe(torch.arange(length) + start)
+        )
         x = self.transformer.wte(idx) + rows
         for block in self.transformer.h:
             x = block(x, past)
@@ -106,7 +121,9 @@ def written_in(model, kind, angles):
 @torch.no_grad()
 def test_a_small_gpt(style, sliced, kind):
     model = GPT(style, sliced)
-    expected = written_in(model, kind, torch.arange(LIMIT)[:, None] * 10_000 ** -(torch.arange(4) / 4))(TOKENS)
+    expected = written_in(model, kind, torch.arange(LIMIT)[:, None] * 10_000 ** -(torch.arange(4) / 4))(
+        TOKENS
+    )
     assert "had a learned table" in str(swap(model, kind))
     assert_close(model(TOKENS), expected)
     past = {}
@@ -166,7 +183,7 @@ class Translator(nn.Module):
 def test_torch_layers_behind_a_positional_encoding(kind):
     model, reference = Translator(PositionalEncoding()), Translator(nn.Identity())
     assert not swap(model, "sinusoidal").changed
-    assert "had a sinusoidal table" in str(swap(model, kind))
+    assert "had a sinusoidal encoding" in str(swap(model, kind))
     swap(reference.transformer, kind)
     source = TOKENS.repeat(1, 2).T
     assert_close(model(source, TOKENS.T), reference(source, TOKENS.T))
@@ -219,7 +236,11 @@ class Computed(GPT):
     ("build", "kind", "message"),
     [
         (Computed, "rotary", "no one table is the cause"),
-        (lambda: written_in(GPT(), "rotary", torch.rand(LIMIT, 4)), "alibi", "queries and keys of .* depend on"),
+        (
+            lambda: written_in(GPT(), "rotary", torch.rand(LIMIT, 4)),
+            "alibi",
+            "queries and keys of .* depend on",
+        ),
         (lambda: written_in(GPT(), "alibi", None), "rotary", "scores of .* depend on position"),
         (ViT, "alibi", "patches have two"),
     ],

@@ -118,7 +118,7 @@ def test_a_decoder_leaves_cross_attention_alone_and_compiles():
 @pytest.mark.parametrize(
     ("model", "encoding", "message"),
     [
-        (nn.Linear(4, 4), "rotary", "neither"),
+        (nn.Linear(4, 4), "rotary", "none of its modules attends"),
         (stack(), "learned", "pass length="),
         (stack(), RotaryEmbedding(DIM), "needs head_dim=8"),
         (stack().layers, "sinusoidal", "added once"),
@@ -179,17 +179,17 @@ class PositionalEncoding(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("parts", "message"),
+    "parts",
     [
-        ({"conv_proj": nn.Conv2d(3, DIM, 4, stride=4)}, "cuts images into patches"),
-        ({"pos_embedding": nn.Parameter(torch.zeros(1, SEQ, DIM))}, "pos_embedding seems"),
-        ({"wpe": nn.Embedding(SEQ, DIM)}, "wpe.weight seems"),
-        ({"inputs": nn.Sequential(PositionalEncoding())}, "inputs.0 seems"),
+        {"conv_proj": nn.Conv2d(3, DIM, 4, stride=4)},
+        {"pos_embedding": nn.Parameter(torch.zeros(1, SEQ, DIM))},
+        {"wpe": nn.Embedding(SEQ, DIM)},
+        {"inputs": nn.Sequential(PositionalEncoding())},
     ],
 )
-def test_a_model_with_positions_of_its_own_is_refused(parts, message):
+def test_a_model_that_seems_to_have_positions_and_does_not_run_is_refused(parts):
     model = holder(tokens=nn.Embedding(9, DIM), pos_head=nn.Linear(DIM, 3), encoder=stack(), **parts)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match="does not run on input"):
         swap(model, "rotary")
     delattr(model, *parts)
     assert len(swap(model, "rotary").changed) == 2

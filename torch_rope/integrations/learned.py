@@ -114,7 +114,9 @@ def _checked(given: Any, found: Survey, first: int, has_table: bool) -> LearnedT
     return given
 
 
-def set_native_table(model: nn.Module, stack: Stack, found: Survey, table: Table, new: LearnedTable) -> None:
+def set_native_table(
+    model: nn.Module, stack: Stack, found: Survey, table: Table, new: LearnedTable, is_alone: bool
+) -> None:
     """Write the rows where the model keeps its own, so that its stock code runs them. Raises if it cannot."""
     module, rows = stack.module, new.weight.detach()
     old_length = math.prod(table_shape(module, table.path)[:-1])
@@ -127,6 +129,9 @@ def set_native_table(model: nn.Module, stack: Stack, found: Survey, table: Table
     if not is_resized or not stack.is_pretrained:
         return
     config = module.config
+    is_saved = config is model.config or any(config is each for each in vars(model.config).values())
+    if not is_saved or (is_alone and getattr(config, "is_encoder_decoder", False)):
+        raise Unrecognised("the saved config has no size for this stack alone")
     with torch.device("meta"):
         before = stock_class(module)(copy.deepcopy(config))
     if found.grid:
@@ -140,16 +145,7 @@ def set_native_table(model: nn.Module, stack: Stack, found: Survey, table: Table
             if getattr(config, key, None) in (old_length, old_length - table.first)
         ]
         for key in keys[-1:] if "decoder" in stack.roles else keys[:1]:
-            # An encoder and a decoder may each have a copy of the config.
-            for each in {id(each): each for each in (config, model.config)}.values():
-                if type(each) is type(config):
-                    setattr(
-                        each,
-                        key,
-                        getattr(config, key) + len(rows) - old_length
-                        if each is config
-                        else getattr(config, key),
-                    )
+            setattr(config, key, getattr(config, key) + len(rows) - old_length)
     try:
         with torch.device("meta"):
             after = stock_class(module)(copy.deepcopy(config))

@@ -236,7 +236,7 @@ def _stand_in(architecture: Any, record: dict[str, Any]) -> Any:
         model = architecture(config, *args, **kwargs)
         for stack, entry in _swapped_stacks(model, record):
             _make_room(stack, entry)
-        if "encoding" in record and not stored.swaps_in(record):
+        if "encoding" in record and None not in stored.swaps_in(record):
             swap_rotary(model, Choice.checked(encoding_from_dict(record["encoding"])), Report(""))  # type: ignore[arg-type]
         stored.write(model.config, record)
         add_mixin(model.config, stored.SavesForAnyLoader)

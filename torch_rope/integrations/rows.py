@@ -130,7 +130,8 @@ class AddsRows:
             rows = self._rows.on_grid(tokens)
         else:
             positions = relay.positions().counted
-            if positions is None or positions.shape[-1] != tokens.shape[1]:
+            positions = kwargs.get("position_ids") if positions is None else positions
+            if positions is None or positions.ndim != 2 or positions.shape[-1] != tokens.shape[1]:
                 positions = torch.arange(tokens.shape[1], device=x.device)[None]
             rows = self._rows.at(positions.to(x.device), tokens)
         args, kwargs = relay.replaced(args, kwargs, x, x + rows.transpose(self._rows.seq_dim, 1))

@@ -211,7 +211,7 @@ class CatchesAttention(TorchFunctionMode):
             q, k = self.call.before_product(q, k)
             args, kwargs = replaced(args, kwargs, old_q, q.reshape(old_q.shape))
             args, kwargs = replaced(args, kwargs, old_k, (k.mT if is_transposed else k).reshape(old_k.shape))
-        return function(*args, **kwargs)
+        return _traceable(function)(*args, **kwargs)
 
     def _by_head(self, x: Tensor) -> Tensor:
         return x if x.ndim == 4 else x.reshape(-1, self.heads, *x.shape[-2:])
@@ -266,7 +266,12 @@ class TakesOverAttention(CatchesAttention):
             rest = {"query": q, "key": k, "value": v, "attn_mask": stated.mask, "is_causal": stated.causal}
             out = self._sdpa({**given, **rest})
             return out * weights.to(out.dtype)  # ones, unless the layer has masked whole heads
-        return function(*args, **kwargs)
+        return _traceable(function)(*args, **kwargs)
+
+
+def _traceable(function: Any) -> Any:
+    """Under a mode, torch.compile cannot follow this one method."""
+    return torch.unflatten if function is Tensor.unflatten else function
 
 
 def operands(function: Any, args: Any, kwargs: Any) -> tuple[Tensor, Tensor, bool] | None:

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from torch_rope.integrations.editing import evaluating
 
-ROLES = ("encoder", "decoder", "text", "vision")
+SIDES = ("encoder", "decoder")
+ROLES = (*SIDES, "text", "vision", "audio")
 # Sizes that differ, so that a tensor's shape shows which axis is which.
 BATCH, TOKENS, OTHER_TOKENS = 2, 5, 3
 _MAIN_INPUTS = ("input_features", "input_ids", "pixel_values")
@@ -33,12 +34,9 @@ class Stack:
     @property
     def roles(self) -> list[str]:
         """The values of `stack=` that choose it. The first names it in a saved record."""
-        sides = [
-            side for side in ROLES[:2] if side in self.name.rpartition(".")[2] or side in self.name.split(".")
-        ]
-        if self.is_vision:
-            return ["vision", *sides]
-        return sides if self.main_input == "input_features" and sides else [*sides, "text"]
+        medium = {"pixel_values": "vision", "input_features": "audio"}.get(self.main_input, "text")
+        *outer, last = self.name.split(".")
+        return [*{last} & set(SIDES), medium, *[name for name in outer if name in SIDES]]
 
     def path(self, name: str) -> str:
         """The name that a submodule has in the whole model."""
@@ -56,17 +54,29 @@ class Example:
     seq_dim: int = 1
 
     def run(self, module: nn.Module, main: Tensor | None = None, **options: Any) -> Any:
-        main = self.main if main is None else main
+        weight = next(each for each in module.parameters() if each.is_floating_point())
+
+        def placed(x: Any) -> Any:
+            """As the model is now: it may be moved or cast between two swaps."""
+            if not isinstance(x, Tensor):
+                return x
+            device = "cpu" if weight.is_meta else weight.device
+            return x.to(device, weight.dtype if x.is_floating_point() else x.dtype, copy=True).contiguous()
+
+        main = placed(self.main if main is None else main)
+        options = {name: placed(each) for name, each in self.options} | options
         with evaluating(module):  # dropout would draw from the user's random stream
-            if self.key is None:
-                return module(main, *self.others, **options)
-            return module(**{self.key: main, **dict(self.options), **options})
+            return (
+                module(main, *map(placed, self.others))
+                if self.key is None
+                else module(**{self.key: main}, **options)
+            )
 
     def constant(self, tokens: int | None = None) -> Tensor:
         """An input whose tokens are all alike."""
         shape = list(self.main.shape)
         shape[self.seq_dim] = tokens or shape[self.seq_dim]
-        return self.main.flatten()[0].expand(shape).contiguous()
+        return self.main.flatten()[0].expand(shape)
 
 
 def arguments_of(module: nn.Module) -> list[str]:
@@ -104,40 +114,40 @@ def examples(stack: Stack) -> Iterator[Example]:
         weights[0].is_meta and not any(hasattr(each, "_hf_hook") for each in module.modules())
     ):
         raise ValueError("it has no weights with values, and swap has to run it; load the weights first")
-    device = "cpu" if weights[0].is_meta else weights[0].device
-
-    def normal(*shape: int) -> Tensor:
-        noise = torch.randn(
-            shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu"
-        )
-        return noise.to(device, weights[0].dtype)
-
     key = stack.main_input if stack.is_pretrained else None
     if stack.is_vision:
         channels = next((each.in_channels for each in module.modules() if isinstance(each, nn.Conv2d)), 3)
-        yield from (Example(normal(1, channels, *size), key) for size in _image_sizes(module))
+        yield from (Example(_noise(1, channels, *size), key) for size in _image_sizes(module))
         return
     if stack.main_input == "input_features":
         sizes = vars(module.config)
         yield Example(
-            normal(1, sizes.get("num_mel_bins", 80), 2 * sizes.get("max_source_positions", TOKENS)), key
+            _noise(1, sizes.get("num_mel_bins", 80), 2 * sizes.get("max_source_positions", TOKENS)), key
         )
         return
-    tokens = torch.arange(4, 4 + TOKENS, device=device).repeat(BATCH, 1)
+    tokens = torch.arange(4, 4 + TOKENS, device="cpu").repeat(BATCH, 1)
     tokens[1, -1] = 3
     if stack.is_pretrained:
         options = (("use_cache", False),) if "use_cache" in arguments_of(module) else ()
         if "decoder" in stack.roles and "encoder_hidden_states" in arguments_of(module):
-            memory = normal(1, OTHER_TOKENS, getattr(module.config, "hidden_size", 1)).repeat(BATCH, 1, 1)
+            memory = _noise(1, OTHER_TOKENS, getattr(module.config, "hidden_size", 1)).repeat(BATCH, 1, 1)
             yield Example(tokens, key, options=(*options, ("encoder_hidden_states", memory)))
         yield Example(tokens, key, options=options)
         return
     widths = [each.in_features for each in module.modules() if isinstance(each, nn.Linear)][:1]
-    for main in (tokens, tokens % 2, *[normal(10, width)[tokens] for width in widths]):
+    for main in (tokens, tokens % 2, *[_noise(10, width)[tokens] for width in widths]):
         for seq_dim in (1, 0):
             laid_out = main.transpose(1, seq_dim).contiguous()
             for others in ((), (None,), (laid_out.narrow(seq_dim, 0, OTHER_TOKENS),)):
                 yield Example(laid_out, None, others, seq_dim=seq_dim)
+
+
+def _noise(*shape: int) -> Tensor:
+    """A view of few values, since the example stays with the model."""
+    strides = [1 + 2 * axis for axis in reversed(range(len(shape)))]
+    count = sum(size * stride for size, stride in zip(shape, strides, strict=True))
+    values = torch.randn(count, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    return values.as_strided(shape, strides)
 
 
 def _patch_sizes(module: nn.Module) -> list[tuple[int, ...]]:

@@ -1,5 +1,6 @@
 """The record of a change, kept in the model's config so that `save_pretrained` writes it."""
 
+import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -38,17 +39,22 @@ def swaps_in(record: dict[str, Any]) -> dict[str | None, Any]:
 def write_swaps(config: Any, swaps: dict[str, Any], num_stacks: int, stops_rotation: bool) -> None:
     """They replace the record of any earlier change, unless that is of another stack."""
     reveal_theta(config)
-    record = {} if swaps_in(earlier := read(config)) or stops_rotation else earlier
+    record = {} if stops_rotation or "bias_tables" in read(config) else read(config)
+    record.pop("stacks", None)
+    if not needs_our_loader(record):
+        record.pop("rope_theta", None)
     if swaps:
         record = next(iter(swaps.values())) if num_stacks == 1 else record | {"stacks": swaps}
     theta = rope_parameters(config.get_text_config()).get("rope_theta")
     write(config, record | ({"rope_theta": theta} if stops_rotation and theta else {}))
-    hide_theta(config)
 
 
 def hide_theta(config: Any) -> None:
-    """Make other libraries fail on a rotary model that they would compute wrongly."""
-    if "rope_theta" in read(config):
+    """Make other libraries fail on a rotary model that they would compute wrongly.
+
+    A swapped stack runs its stock rotary module, which may read the number, so there only the file hides it.
+    """
+    if "rope_theta" in (record := read(config)) and not swaps_in(record):
         _set_theta(config.get_text_config(), NOTICE)
 
 
@@ -76,6 +82,9 @@ class SavesForAnyLoader:
     """Goes ahead of a config class, so that any version of transformers reads its file rightly or fails."""
 
     def to_json_file(self: Any, json_file_path: Any, *args: Any, **kwargs: Any) -> None:
+        if "rope_theta" in read(self):
+            self = copy.deepcopy(self)
+            _set_theta(self.get_text_config(), NOTICE)
         super().to_json_file(json_file_path, *args, **kwargs)  # type: ignore[misc]
         entries = json.loads(Path(json_file_path).read_bytes())
         add_legacy_keys(entries, self.get_text_config())

@@ -15,7 +15,6 @@ from torch_rope.integrations.editing import (
     drop_mixins,
     override,
     restore,
-    temporarily,
 )
 from torch_rope.integrations.entry import Entry, SendsPositions
 from torch_rope.integrations.layers import AppliesEncoding
@@ -134,7 +133,7 @@ def open_entry(stack: Stack, table: Table | None) -> None:
         add_mixin(owner, rows.GivesZeros)
     elif table.use == "called":
         owner._rows, owner._empty, owner._takes_ids = added, table.name, tables.takes_ids(owner)
-        owner._sends_ids = not stack.is_pretrained
+        owner._sends_ids = False
         add_mixin(owner, rows.GivesRows)
 
 
@@ -144,11 +143,10 @@ def choose_stand_in(stack: Stack, table: Table | None, found: Survey | None) -> 
     for _ in limits.stand_ins(stack, table) if table else ():
         for example in [found.example] if found else examples(stack):
             try:
-                with temporarily(stack.module):
-                    if found:
-                        tables.input_of(stack, found.first_block, example, example.main)
-                    else:
-                        example.run(stack.module)
+                if found:
+                    tables.input_of(stack, found.first_block, example, example.main)
+                else:  # for good: a model that rebuilds its layers for short input had done so before its swap
+                    example.run(stack.module)
                 return
             except Exception as failure:  # the model's own code, which fails in its own way
                 error = error or failure
@@ -176,6 +174,8 @@ def open_layers(stack: Stack, swap: Swap) -> None:
         if getattr(each, "use_nested_tensor", False):
             each.use_nested_tensor = False
     added = rows.Rows(*host_of(stack, table), found.width, seq_dim=found.seq_dim)
+    if table is not None and table.use == "called" and not stack.is_pretrained:
+        module.get_submodule(table.owner)._sends_ids = found.example.seq_dim == 1
     has_site = table is not None and (
         table.use == "resampled" or (table.use == "called" and not stack.is_vision)
     )

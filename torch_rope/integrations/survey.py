@@ -156,12 +156,16 @@ def survey(stack: Stack) -> Survey:
         found = _read(stack, example, calls)
         if found.attentions:
             return found
-        errors.insert(0, "none of its modules attends by a softmax over the products of all queries and keys")
+        errors.insert(
+            0, "none of its modules attends by SDPA, or by a softmax of its first product of queries and keys"
+        )
     raise Unrecognised(errors[0] if errors else "the size of its input is not known")
 
 
 def _cache_option(stack: Stack, example: Example) -> dict[str, Any]:
-    return {"use_cache": True} if "use_cache" in dict(example.options) and "encoder" not in stack.roles else {}
+    return (
+        {"use_cache": True} if "use_cache" in dict(example.options) and "encoder" not in stack.roles else {}
+    )
 
 
 def _read(stack: Stack, example: Example, calls: list[Call]) -> Survey:

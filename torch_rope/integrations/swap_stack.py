@@ -18,12 +18,13 @@ from torch_rope.integrations.stacks import Stack
 from torch_rope.integrations.surgery import Swap
 from torch_rope.integrations.survey import Survey, survey
 
-_WORDS = {
+WORDS = {
     "learned": "a learned table",
-    "sinusoidal": "a sinusoidal table",
-    "rotary": "a rotation",
+    "sinusoidal": "a sinusoidal encoding",
+    "rotary": "a rotary encoding",
     "alibi": "ALiBi",
     "t5": "a table of biases",
+    "none": "no position encoding",
 }
 
 
@@ -36,12 +37,15 @@ def examine(stack: Stack) -> Swap:
     return Swap(found, table, stock_kinds(stack, found, table))
 
 
-def stock_kinds(stack: Stack, found: Survey, table: tables.Table | None) -> tuple[str, ...]:
+def has_rotary_code(stack: Stack) -> bool:
     with probing_mode():
-        rotates = any(map(removal.unrotated, stack.module.modules())) or bool(rotary_modules(stack.module))
+        return bool(rotary_modules(stack.module)) or any(map(removal.unrotated, stack.module.modules()))
+
+
+def stock_kinds(stack: Stack, found: Survey, table: tables.Table | None) -> tuple[str, ...]:
     has = {
         table.kind if table else "learned": table is not None,
-        "rotary": rotates,
+        "rotary": has_rotary_code(stack) and verification.turns_queries(stack, found),
         "alibi": any(layer.bias_argument is not None for layer in found.attentions.values()),
         "t5": bool(found.bias_tables),
     }
@@ -52,6 +56,8 @@ def is_needless(stack: Stack, swap: Swap, choice: Choice) -> bool:
     """Whether the stack has what was asked for already."""
     if choice.encoding is not None:
         return False
+    if choice.kind == "none" and swap.stock_kinds == ("none",):
+        _check_removal(stack, swap, choice)  # it may have an encoding that the survey does not know
     if surgery.swap_of(stack) is None:
         kinds, size = swap.stock_kinds, None
         if swap.table is not None:
@@ -89,24 +95,31 @@ def swap_stack(model: nn.Module, stack: Stack, swap: Swap, choice: Choice, repor
     surgery.undo(stack)
     if _is_put_natively(model, stack, swap, choice, encoding):
         report.changed[stack.path(table.owner if table else "")] = (
-            words if table else f"its own {_WORDS.get(choice.kind, 'code')}"
+            words if table else f"its own {choice.kind} code"
         )
         return
 
-    with temporarily(stack.module):
-        _install(stack, swap, None, None)
-        verification.check_no_positions(stack, found)
-        if verification.mixes_neighbours(stack, found):
-            reason = "it also mixes neighbouring tokens outside attention, and so tells their order"
-            if choice.kind == "none":
-                raise Unrecognised(reason)
-            report.notes.append(reason)
+    report.notes += _check_removal(stack, swap, choice)
     weight = next(each for each in stack.module.parameters() if each.is_floating_point())
     if encoding is not None and not weight.is_meta:
         encoding.to(weight.device, None if isinstance(encoding, RotaryEmbedding) else weight.dtype)
     _install(stack, swap, encoding, kept)
     _check_runs(stack, found, stock_error)
     _report(stack, swap, encoding, words, report)
+
+
+def _check_removal(stack: Stack, swap: Swap, choice: Choice) -> list[str]:
+    """Try the stack with no encoding. Returns notes for the report."""
+    with temporarily(stack.module):
+        surgery.undo(stack)
+        _install(stack, swap, None, None)
+        verification.check_no_positions(stack, swap.found)
+        if not verification.mixes_neighbours(stack, swap.found):
+            return []
+    reason = "it also mixes neighbouring tokens outside attention, and so tells their order"
+    if choice.kind == "none":
+        raise Unrecognised(reason)
+    return [reason]
 
 
 def _sizes(stack: Stack, swap: Swap, choice: Choice) -> Sizes:
@@ -148,7 +161,7 @@ def _is_put_natively(model: nn.Module, stack: Stack, swap: Swap, choice: Choice,
     table = swap.table
     if swap.stock_kinds == ("learned",) and table is not None and choice.kind == "learned":
         with suppress(Unrecognised), all_or_nothing(model):
-            learned.set_native_table(model, stack, swap.found, table, encoding)
+            learned.set_native_table(model, stack, swap.found, table, encoding, choice.stack is not None)
             return True
     elif table is not None and table.use == "read" and not stack.is_pretrained and not swap.found.grid:
         # The user's code picks the rows, perhaps from an offset of its own, so they go into its table.
@@ -196,7 +209,7 @@ def _check_runs(stack: Stack, found: Survey, stock_error: float | None) -> None:
 
 
 def _described(kinds: Any) -> str:
-    return " and ".join(_WORDS.get(kind, "no encoding") for kind in kinds)
+    return " and ".join(WORDS[kind] for kind in kinds)
 
 
 def _report(stack: Stack, swap: Swap, encoding: Any, words: str, report: Report) -> None:
@@ -209,7 +222,7 @@ def _report(stack: Stack, swap: Swap, encoding: Any, words: str, report: Report)
     report.changed |= {
         stack.path(name): "removed" for name in (*found.bias_tables, *rotary_modules(stack.module))
     }
-    steps = [f"no longer has {_WORDS[kind]}" for kind in swap.stock_kinds if kind in ("rotary", "alibi")]
+    steps = [f"no longer has {WORDS[kind]}" for kind in swap.stock_kinds if kind in ("rotary", "alibi")]
     if encoding is not None and not at_input:
         steps.append(
             f"adds {words} to its scores"

@@ -6,19 +6,19 @@ from typing import Any
 
 from torch import nn
 
-from torch_rope.encodings import PositionEncoding
+from torch_rope.encodings import PositionEncoding, RotaryEmbedding
 from torch_rope.integrations import stored, surgery
 from torch_rope.integrations.changing import changing
 from torch_rope.integrations.choice import Choice
 from torch_rope.integrations.context import remove_extension
-from torch_rope.integrations.editing import Unrecognised, all_or_nothing
+from torch_rope.integrations.editing import Unrecognised, all_or_nothing, temporarily
 from torch_rope.integrations.hf import own_config, pretrained_models, whole_model
 from torch_rope.integrations.patching import patch, restore_stock, rotary_modules
 from torch_rope.integrations.pickled import check_not_pickled
 from torch_rope.integrations.report import Report
 from torch_rope.integrations.stacks import Stack, own_stack, pretrained_stacks
 from torch_rope.integrations.swap_rotary import swap_rotary
-from torch_rope.integrations.swap_stack import examine, is_needless, swap_stack
+from torch_rope.integrations.swap_stack import WORDS, examine, has_rotary_code, is_needless, swap_stack
 from torch_rope.integrations.swap_torch import holds_only_torch_attention, swap_torch
 
 
@@ -57,12 +57,8 @@ def swap(
 
 
 def swap_as_chosen(model: nn.Module, choice: Choice) -> Report:
-    named = (
-        "no position" if choice.kind == "none" else f"{'an' if choice.kind == 'alibi' else 'a'} {choice.kind}"
-    )
-    report = Report(
-        f"{type(model).__name__} has {named} encoding{f' in its {choice.stack} stack' if choice.stack else ''}."
-    )
+    where = f" in its {choice.stack} stack" if choice.stack else ""
+    report = Report(f"{type(model).__name__} has {WORDS[choice.kind]}{where}.")
     if not pretrained_models(model):
         with all_or_nothing(model):
             _swap_own(model, choice, report)
@@ -70,60 +66,74 @@ def swap_as_chosen(model: nn.Module, choice: Choice) -> Report:
     pretrained = whole_model(model)
     check_not_pickled(pretrained)
     stacks = pretrained_stacks(pretrained)
-    keeps_rotating = choice.kind == "rotary" and _rotates_text_only(pretrained, stacks, choice)
-    if keeps_rotating and choice.encoding is None:
-        with suppress(ValueError):  # a rotation that cannot be patched is still the one asked for
-            return patch(model)
+    chosen = _chosen(pretrained, stacks, choice, report)
+    if choice.kind == "rotary" and choice.encoding is None:
+        chosen = [each for each in chosen if not _rotates_already(each)]
+        if not chosen and choice.stack is None:
+            with suppress(ValueError):  # a rotation that cannot be patched is still the one asked for
+                return patch(model)
     with changing(model, {"call": "swap", **choice.to_dict()}, report):
-        if keeps_rotating and choice.encoding is not None:
+        if isinstance(choice.encoding, RotaryEmbedding) and _may_keep_its_code(stacks, chosen):
             with suppress(Unrecognised), all_or_nothing(pretrained):
                 own_config(pretrained)
                 swap_rotary(pretrained, choice, report)
         if not report.changed:
-            _swap_pretrained(pretrained, stacks, choice, report)
+            _swap_pretrained(pretrained, stacks, chosen, choice, report)
     return report
 
 
-def _rotates_text_only(model: Any, stacks: list[Stack], choice: Choice) -> bool:
-    """Such a model takes other rotary settings in its own code, and often in its own config."""
-    if any(map(surgery.swap_of, stacks)) or not rotary_modules(model):
-        return False
-    chosen = _chosen(model, stacks, choice) if stacks else []
-    if choice.encoding is None:
-        return choice.stack is None and all(rotary_modules(each.module) for each in chosen)
-    texts = [each for each in stacks if not each.is_vision]
-    return choice.stack is None or [each.name for each in chosen] == [each.name for each in texts]
-
-
-def _chosen(model: nn.Module, stacks: list[Stack], choice: Choice) -> list[Stack]:
+def _chosen(model: nn.Module, stacks: list[Stack], choice: Choice, report: Report) -> list[Stack]:
     chosen = [each for each in stacks if choice.stack in (None, *each.roles)]
-    if not stacks:
-        raise _refusal(
-            model, "", "no part of it takes token ids, an image or audio features into a list of layers"
-        )
-    if not chosen:
+    if stacks and not chosen:
         roles = sorted({role for each in stacks for role in each.roles})
         raise ValueError(
             f"stack={choice.stack!r} is not a part of this {type(model).__name__}, which has {roles}"
         )
-    return chosen
+    texts = [each for each in chosen if not each.is_vision]
+    if choice.kind not in ("alibi", "t5") or not texts:
+        return chosen
+    report.left |= {
+        each.name: "a bias counts along one axis, and patches have two" for each in chosen if each.is_vision
+    }
+    return texts
 
 
-def _swap_pretrained(model: Any, stacks: list[Stack], choice: Choice, report: Report) -> None:
+def _rotates_already(stack: Stack) -> bool:
+    if surgery.swap_of(stack) is not None or not has_rotary_code(stack):
+        return False
+    with temporarily(stack.module), suppress(ValueError):
+        restore_stock(stack.module)
+        return examine(stack).stock_kinds == ("rotary",)
+    return True
+
+
+def _may_keep_its_code(stacks: list[Stack], chosen: list[Stack]) -> bool:
+    """A rotary language model takes other rotary settings in its own code, and often in its own config."""
+    texts = [each for each in stacks if not each.is_vision]
+    return all(each in chosen and _rotates_already(each) for each in texts) and (bool(texts) or not stacks)
+
+
+def _swap_pretrained(
+    model: Any, stacks: list[Stack], chosen: list[Stack], choice: Choice, report: Report
+) -> None:
+    if not stacks:
+        raise _refusal(
+            model, "", "no part of it takes token ids, an image or audio features into a list of layers"
+        )
     if len({each.roles[0] for each in stacks}) < len(stacks):
         raise _refusal(
             model, "", f"its stacks {[each.name for each in stacks]} cannot be told apart in a saved config"
         )
     needed = []
-    for stack in _chosen(model, stacks, choice):
-        with _naming(model, stack):
-            if surgery.swap_of(stack) is None and rotary_modules(stack.module):
+    for stack in chosen:
+        with _naming(model, stack, len(chosen)):
+            if surgery.swap_of(stack) is None:
                 _back_to_stock(model, stack, report)
             if not is_needless(stack, found := examine(stack), choice):
                 needed.append((stack, found))
     needs_fine_tuning = False
     for stack, found in needed:
-        with _naming(model, stack):
+        with _naming(model, stack, len(chosen)):
             swap_stack(model, stack, found, choice, report)
         needs_fine_tuning |= report.needs_fine_tuning
     report.needs_fine_tuning = needs_fine_tuning
@@ -132,20 +142,15 @@ def _swap_pretrained(model: Any, stacks: list[Stack], choice: Choice, report: Re
         if module not in inside and choice.stack is None:
             report.left[name] = "it is in a part that swap cannot run by itself"
     if needed:
-        swaps = {
-            each.roles[0]: surgery.record_of(each, done) for each in stacks if (done := surgery.swap_of(each))
-        }
-        stored.write_swaps(
-            model.config,
-            swaps,
-            len(stacks),
-            any(rotary_modules(each.module) for each in stacks if surgery.swap_of(each)),
-        )
+        done = [(each, swap) for each in stacks if (swap := surgery.swap_of(each))]
+        stops_rotation = any("rotary" in swap.stock_kinds and not each.is_vision for each, swap in done)
+        swaps = {each.roles[0]: surgery.record_of(each, swap) for each, swap in done}
+        stored.write_swaps(model.config, swaps, len(stacks), stops_rotation)
 
 
 def _back_to_stock(model: Any, stack: Stack, report: Report) -> None:
     """Undo what `patch`, `extend_context` or a swap of rotary settings did to a stack."""
-    if not stack.is_vision and "context" in stored.read(model.config):
+    if not stack.is_vision and has_rotary_code(stack) and "context" in stored.read(model.config):
         remove_extension(model, report)
     restore_stock(stack.module)
 
@@ -170,11 +175,12 @@ def _swap_own(model: nn.Module, choice: Choice, report: Report) -> None:
 
 
 @contextmanager
-def _naming(model: nn.Module, stack: Stack) -> Iterator[None]:
+def _naming(model: nn.Module, stack: Stack, num_chosen: int = 1) -> Iterator[None]:
     try:
         yield
     except Unrecognised as reason:
-        raise _refusal(model, stack.name, str(reason)) from reason.__cause__
+        fix = "; pass stack= to change another part alone" if num_chosen > 1 else ""
+        raise _refusal(model, stack.name, f"{reason}{fix}") from reason.__cause__
 
 
 def _refusal(model: nn.Module, part: str, reason: str) -> ValueError:

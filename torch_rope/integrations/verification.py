@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch_rope.integrations import hf_compat, relay
 from torch_rope.integrations.editing import Unrecognised, temporarily
 from torch_rope.integrations.stacks import TOKENS, Stack, arguments_of
-from torch_rope.integrations.survey import Survey, watching
+from torch_rope.integrations.survey import Call, Survey, watching
 from torch_rope.integrations.tables import input_of, input_shows_position
 
 _HIDING_BIAS = -1e3
@@ -16,24 +16,31 @@ _HIDING_BIAS = -1e3
 
 def check_no_positions(stack: Stack, found: Survey) -> None:
     """With the old encoding out and no new one in, equal tokens must look alike to every layer."""
-    module, example = stack.module, found.example
+    example = found.example
     if input_shows_position(stack, found):
         raise Unrecognised(f"equal tokens still reach {found.first_block} as different vectors")
     if not torch.equal(*[input_of(stack, found.first_block, example, example.main) for _ in range(2)]):
         raise Unrecognised("it shuffles or drops its tokens at random")
-    with watching(module, opens_seams=False) as calls:
-        for name in found.attentions:
-            module.get_submodule(name).register_forward_pre_hook(_make_tokens_equal, with_kwargs=True)
-        example.run(module, example.constant())
-    for call in calls:
-        if call.name not in found.attentions or not call.attended:
-            continue
+    for call in _calls_on_equal_tokens(stack, found, opens_seams=False):
         if _varies(call.q) or _varies(call.k):
             raise Unrecognised(
                 f"the queries and keys of {call.name} depend on position in a way that is not known"
             )
         if any(_differs_by_key(each) for each in call.biases):
             raise Unrecognised(f"the scores of {call.name} depend on position in a way that is not known")
+
+
+def turns_queries(stack: Stack, found: Survey) -> bool:
+    """Some models have rotary code that their config switches off."""
+    return any(_varies(call.q) for call in _calls_on_equal_tokens(stack, found, opens_seams=True))
+
+
+def _calls_on_equal_tokens(stack: Stack, found: Survey, opens_seams: bool) -> list[Call]:
+    with watching(stack.module, opens_seams) as calls:
+        for name in found.attentions:
+            stack.module.get_submodule(name).register_forward_pre_hook(_make_tokens_equal, with_kwargs=True)
+        found.example.run(stack.module, found.example.constant())
+    return [call for call in calls if call.name in found.attentions and call.attended]
 
 
 def _make_tokens_equal(module: nn.Module, args: Any, kwargs: Any) -> Any:
