@@ -29,18 +29,34 @@ _SETTINGS = SPECIAL_SETTINGS | {
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "codegen": {"rotary_dim": 8},
     "esm": {"vocab_size": VOCABULARY, "mask_token_id": 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "xmod": {"default_language": "en_XX"},
 }
 
 
-def text_model(model_type, **settings):
-    model_class = getattr(transformers, TEXT_TYPES[model_type])
-    defaults = model_class.config_class().to_dict()
+def _small(config):
+    """The keys to change, with those of the towers of a composite model."""
+    defaults = config.to_dict()
     every = (*SMALL_SIZES.items(), *_MORE_SIZES.items(), (1, "decoder_start_token_id"))
     sizes = {key: size for size, keys in every for key in keys.split() if key in defaults}
     if "qk_rope_head_dim" in sizes and "head_dim" in sizes:
         sizes["head_dim"] = sizes["qk_rope_head_dim"]
-    config = model_class.config_class(**sizes | copy.deepcopy(_SETTINGS.get(model_type, {})) | settings)
+    if isinstance(defaults.get("patch_size"), int) and "image_size" in defaults:
+        sizes["image_size"] = 4 * defaults["patch_size"]
+    parts = {
+        name: part for name in config.sub_configs if hasattr(part := getattr(config, name, None), "to_dict")
+    }
+    return sizes | {
+        name: {"model_type": part.model_type} | _small(part)
+        for name, part in parts.items()
+        if part.model_type
+    }
+
+
+def text_model(model_type, **settings):
+    model_class = getattr(transformers, TEXT_TYPES[model_type])
+    config_class = model_class.config_class
+    config = config_class(**_small(config_class()) | copy.deepcopy(_SETTINGS.get(model_type, {})) | settings)
     with torch.device("meta"):
         if (count := model_class(config).num_parameters()) > MAX_PARAMETERS:
             raise ValueError(f"still has {count:,} parameters")
@@ -78,7 +94,7 @@ def _takes_positions(model):
 
 
 def _shift_error(model):
-    positions = torch.arange(10)[None] + 2
+    positions = torch.arange(10).repeat(2, 1) + 2
     return distance(logits(model, position_ids=positions + 37), logits(model, position_ids=positions))
 
 
@@ -134,7 +150,7 @@ def faults(stock, kinds=KINDS):
     if _holds(_reload_error, stock, type(stock).from_pretrained):
         checks["reloading changes it"] = _reload_error
     expected, is_causal = logits(stock), _is_causal(stock)
-    masks_padding = _ignores_padded_values(stock)
+    masks_padding = _holds(_padded_values_error, stock)
     found, outputs = {}, {}
     for kind in kinds:
         model = copy.deepcopy(stock)
@@ -164,9 +180,7 @@ def faults(stock, kinds=KINDS):
     return found
 
 
-def _ignores_padded_values(model):
+def _padded_values_error(model):
     mask = torch.nn.functional.pad(TOKENS > 0, (3, 0)).long()
     first, second = (torch.nn.functional.pad(TOKENS, (3, 0), value=value) for value in (50, 60))
-    return (
-        distance(*(_encoded(model, each, attention_mask=mask)[:, 3:] for each in (first, second))) < TOLERANCE
-    )
+    return distance(*(_encoded(model, each, attention_mask=mask)[:, 3:] for each in (first, second)))

@@ -37,11 +37,8 @@ class SendsPositions:
         if tokens is not None and entry.counts and ids is None:
             counted = _count(tokens, given.get("attention_mask"), given)
         if tokens is not None and (missing := [name for name in entry.defaults if given.get(name) is None]):
-            slots = _count(tokens, None, given)
-            defaults = {
-                "position_ids": slots,
-                "token_type_ids": torch.zeros_like(slots).expand(len(tokens), -1),
-            }
+            slots = _count(tokens, None, given).expand(len(tokens), -1)
+            defaults = {"position_ids": slots, "token_type_ids": torch.zeros_like(slots)}
             args, kwargs = (), given | {name: defaults[name] for name in missing}
         with relay.carrying(relay.Positions(ids, counted)):
             if entry.limits:

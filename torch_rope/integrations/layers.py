@@ -132,7 +132,7 @@ class SwappedCall(LayerCall):
             mask = torch.ones(bias.shape[-2:], dtype=torch.bool, device=q.device).tril()
         if mask is not None:
             mask = mask[..., : k.shape[2]]
-            bias = bias.where(mask, torch.finfo(q.dtype).min) if mask.dtype is torch.bool else bias + mask
+            bias = bias.where(mask, -torch.inf) if mask.dtype is torch.bool else bias + mask
         return attention.stock(q, k, v, bias, False)
 
     def before_product(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:

@@ -286,7 +286,9 @@ def _bias_argument(call: Call) -> int | str | None:
 
 
 def _ignores_later_tokens(call: Call) -> bool:
-    out = call.output if isinstance(call.output, Tensor) else call.output[0]
+    out = call.output
+    while not isinstance(out, Tensor):
+        out = out[0]
     sizes = list(out.shape[:-1])
     if BATCH not in sizes or TOKENS not in sizes:
         return False

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from torch_rope.encodings import PositionEncoding, RotaryEmbedding
+from torch_rope.encodings import PositionEncoding
 from torch_rope.integrations import stored, surgery
 from torch_rope.integrations.changing import changing
 from torch_rope.integrations.choice import Choice
 from torch_rope.integrations.context import remove_extension
 from torch_rope.integrations.editing import Unrecognised, all_or_nothing, temporarily
 from torch_rope.integrations.hf import own_config, pretrained_models, whole_model
-from torch_rope.integrations.patching import patch, restore_stock, rotary_modules
+from torch_rope.integrations.patching import patch, restore_stock
 from torch_rope.integrations.pickled import check_not_pickled
 from torch_rope.integrations.report import Report
 from torch_rope.integrations.stacks import Stack, own_stack, pretrained_stacks
@@ -67,13 +68,23 @@ def swap_as_chosen(model: nn.Module, choice: Choice) -> Report:
     check_not_pickled(pretrained)
     stacks = pretrained_stacks(pretrained)
     chosen = _chosen(pretrained, stacks, choice, report)
+    # A rotary language model takes other rotary settings in its own code. Its towers stay, unless they are named.
+    texts = [each for each in stacks if "text" in each.roles]
+    keeps_code = choice.kind == "rotary" and bool(texts or not stacks)
+    keeps_code = keeps_code and all(each in chosen and _rotates_already(each) for each in texts)
+    if keeps_code:
+        report.left |= {
+            each.name: f"pass stack={each.roles[0]!r} to change it" for each in chosen if each not in texts
+        }
+        chosen = texts
+    if keeps_code and choice.encoding is None:
+        with suppress(ValueError):  # a rotation that cannot be patched is still the one asked for
+            patched = patch(model)
+            return replace(patched, left=patched.left | report.left)
     if choice.kind == "rotary" and choice.encoding is None:
         chosen = [each for each in chosen if not _rotates_already(each)]
-        if not chosen and choice.stack is None:
-            with suppress(ValueError):  # a rotation that cannot be patched is still the one asked for
-                return patch(model)
     with changing(model, {"call": "swap", **choice.to_dict()}, report):
-        if isinstance(choice.encoding, RotaryEmbedding) and _may_keep_its_code(stacks, chosen):
+        if keeps_code and choice.encoding is not None:
             with suppress(Unrecognised), all_or_nothing(pretrained):
                 own_config(pretrained)
                 swap_rotary(pretrained, choice, report)
@@ -107,12 +118,6 @@ def _rotates_already(stack: Stack) -> bool:
     return True
 
 
-def _may_keep_its_code(stacks: list[Stack], chosen: list[Stack]) -> bool:
-    """A rotary language model takes other rotary settings in its own code, and often in its own config."""
-    texts = [each for each in stacks if not each.is_vision]
-    return all(each in chosen and _rotates_already(each) for each in texts) and (bool(texts) or not stacks)
-
-
 def _swap_pretrained(
     model: Any, stacks: list[Stack], chosen: list[Stack], choice: Choice, report: Report
 ) -> None:
@@ -124,6 +129,13 @@ def _swap_pretrained(
         raise _refusal(
             model, "", f"its stacks {[each.name for each in stacks]} cannot be told apart in a saved config"
         )
+    if choice.stack is None:
+        for name in _other_attention(model, {each.module for each in stacks}):
+            if getattr(model.config, "is_encoder_decoder", False) or all(each.is_vision for each in stacks):
+                raise _refusal(
+                    model, name, "it does not run by itself; pass stack= to change another part alone"
+                )
+            report.left[name] = "it does not run by itself on token ids, an image or audio features"
     needed = []
     for stack in chosen:
         with _naming(model, stack, len(chosen)):
@@ -137,15 +149,21 @@ def _swap_pretrained(
             swap_stack(model, stack, found, choice, report)
         needs_fine_tuning |= report.needs_fine_tuning
     report.needs_fine_tuning = needs_fine_tuning
-    inside = {module for stack in stacks for module in stack.module.modules()}
-    for name, (module, _) in rotary_modules(model).items():
-        if module not in inside and choice.stack is None:
-            report.left[name] = "it is in a part that swap cannot run by itself"
     if needed:
         done = [(each, swap) for each in stacks if (swap := surgery.swap_of(each))]
         stops_rotation = any("rotary" in swap.stock_kinds and not each.is_vision for each, swap in done)
         swaps = {each.roles[0]: surgery.record_of(each, swap) for each, swap in done}
         stored.write_swaps(model.config, swaps, len(stacks), stops_rotation)
+
+
+def _other_attention(module: nn.Module, stacks: set[nn.Module], name: str = "") -> list[str]:
+    """The outermost parts that attend, and hold no stack."""
+    if module in stacks:
+        return []
+    if stacks.isdisjoint(module.modules()):
+        return [name] if any("Attention" in type(each).__name__ for each in module.modules()) else []
+    children = [(f"{name}.{key}".lstrip("."), child) for key, child in module.named_children()]
+    return [found for path, child in children for found in _other_attention(child, stacks, path)]
 
 
 def _back_to_stock(model: Any, stack: Stack, report: Report) -> None:
@@ -181,6 +199,8 @@ def _naming(model: nn.Module, stack: Stack, num_chosen: int = 1) -> Iterator[Non
     except Unrecognised as reason:
         fix = "; pass stack= to change another part alone" if num_chosen > 1 else ""
         raise _refusal(model, stack.name, f"{reason}{fix}") from reason.__cause__
+    except (AssertionError, AttributeError, LookupError, RuntimeError) as error:  # from the model's own code
+        raise _refusal(model, stack.name, f"a trial run raised {error!r}") from error
 
 
 def _refusal(model: nn.Module, part: str, reason: str) -> ValueError:

@@ -40,7 +40,7 @@ def _calls_on_equal_tokens(stack: Stack, found: Survey, opens_seams: bool) -> li
         for name in found.attentions:
             stack.module.get_submodule(name).register_forward_pre_hook(_make_tokens_equal, with_kwargs=True)
         found.example.run(stack.module, found.example.constant())
-    return [call for call in calls if call.name in found.attentions and call.attended]
+    return [call for call in calls if call.name in found.attentions and call.q is not None]
 
 
 def _make_tokens_equal(module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -64,7 +64,7 @@ def _differs_by_key(scores: Tensor | None) -> bool:
         return False
     values, highest = scores.float(), scores.float().amax(-1, keepdim=True)
     gaps = (highest - values).where(values - highest > _HIDING_BIAS, 0)
-    return bool(gaps.norm() > _tolerance(scores) * highest.expand_as(gaps).norm())
+    return bool(gaps.norm() > _tolerance(scores) * highest.abs().clamp(min=1).expand_as(gaps).norm())
 
 
 def mixes_neighbours(stack: Stack, found: Survey) -> bool:
