@@ -261,9 +261,11 @@ def test_vits_of_other_libraries(library):
 @pytest.mark.parametrize(
     ("model_type", "options", "message"),
     [
-        ("mamba", {}, "none of its modules attends"),
+        ("fnet", {}, "none of its modules attends"),
         ("big_bird", {}, "replaces its own modules"),
         ("mobilebert", {}, "mixes neighbouring tokens"),
+        ("roformer", {}, "queries and keys of .* depend on position"),
+        ("fsmt", {}, "no part of it takes token ids"),
         ("gpt2", {"stack": "vision"}, "not a part of this"),
     ],
 )

@@ -227,6 +227,18 @@ def test_checkpointing_keeps_each_images_grid(kind, reentrant):
     assert_close(*gradients)
 
 
+def test_a_table_that_starts_as_zeros_is_found():
+    model = ViT()
+    model.table.data.zero_()
+    assert swap(model, "rotary").changed["table"] == "removed"
+    assert "table" not in dict(model.named_parameters())
+
+
+def test_a_model_without_values_is_refused():
+    with pytest.raises(ValueError, match="load the weights first"):
+        swap(GPT().to("meta"), "rotary")
+
+
 class Computed(GPT):
     def forward(self, idx):
         return self.transformer.h[0](self.transformer.wte(idx) + sinusoids(idx.shape[1]))

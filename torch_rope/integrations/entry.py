@@ -24,11 +24,11 @@ class Entry:
 class SendsPositions:
     """Goes ahead of a stack."""
 
-    _entry: Entry
+    _swap_entry: Entry
     _stock_class: Any
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        entry = self._entry
+        entry = self._swap_entry
         given = {name: args[index] for index, name in enumerate(entry.arguments[: len(args)])} | kwargs
         tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
         ids = given.get("position_ids")

@@ -18,10 +18,10 @@ from torch_rope.integrations.tables import Table, input_of, table_shape
 class ReadsZeros:
     """Goes ahead of a module whose table is read by slicing: any slice is zeros, and takes no memory."""
 
-    _zeros: tuple[str, tuple[int, ...]]
+    _swap_zeros: tuple[str, tuple[int, ...]]
 
     def spread_zeros(self: Any) -> None:
-        name, shape = self._zeros
+        name, shape = self._swap_zeros
         vars(self)[name] = dict(self.named_buffers(recurse=False))[name].new_zeros(()).expand(shape)
 
     def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -41,7 +41,7 @@ def stand_ins(stack: Stack, table: Table) -> Iterator[None]:
     yield
     add_mixin(owner, ReadsZeros)
     for size in (UNLIMITED, max(shape[:-1])):
-        owner._zeros = table.name, (*[size if each > 1 else 1 for each in shape[:-1]], shape[-1])  # type: ignore[assignment]
+        owner._swap_zeros = table.name, (*[size if each > 1 else 1 for each in shape[:-1]], shape[-1])  # type: ignore[assignment]
         owner.spread_zeros()  # type: ignore[operator]
         yield
 
@@ -122,7 +122,7 @@ def remaining_limit(stack: Stack, table: Table, example: Example, first_block: s
         )
         for limit in limits:
             with suppress(Exception), all_or_nothing(stack.module):
-                stack.module._entry = replace(stack.module._entry, limits=(limit,))
+                stack.module._swap_entry = replace(stack.module._swap_entry, limits=(limit,))
                 input_of(stack, first_block, example, larger)
                 example.run(stack.module)
                 return None

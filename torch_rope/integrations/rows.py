@@ -22,6 +22,12 @@ class Rows:
     width: int
     first: int = 0  # what the model's own ids count from
     seq_dim: int = 1
+    on_patches: bool = False
+    table: str = ""  # the name of the emptied table, which follows the model's device and dtype
+    argument: int | None = None  # the place of the ids, or of the request to resample, among the arguments
+    sends_ids: bool = (
+        False  # the stack has no argument that we know for its positions, so these ids tell them
+    )
 
     @property
     def encoding(self) -> Any:
@@ -77,22 +83,19 @@ class Rows:
 class GivesRows:
     """Goes ahead of a module that returned the rows of a table."""
 
-    _rows: Rows
-    _empty: str  # the name of the emptied table, which follows the model's device and dtype
-    _takes_ids: bool
-    _sends_ids: bool
+    _swap_rows: Rows
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        like = self.get_buffer(self._empty)  # type: ignore[attr-defined]
+        like = self.get_buffer(self._swap_rows.table)  # type: ignore[attr-defined]
         positions = relay.positions().counted
-        if self._takes_ids:
-            positions = [*args, *kwargs.values()][0] - self._rows.first
-        if self._sends_ids and positions is not None:  # the stack has no argument that we know for them
+        if self._swap_rows.argument is not None:
+            positions = [*args, *kwargs.values()][0] - self._swap_rows.first
+        if self._swap_rows.sends_ids and positions is not None:
             relay.set_positions(relay.Positions(positions.reshape(-1, positions.shape[-1]), None))
-        if self._rows.adds_nothing:
+        if self._swap_rows.adds_nothing:
             return like.new_zeros(())  # type: ignore[no-any-return]
         assert positions is not None
-        return self._rows.at(positions, like)
+        return self._swap_rows.at(positions, like)
 
 
 class GivesZeros:
@@ -105,34 +108,34 @@ class GivesZeros:
 class ResamplesRows:
     """Goes ahead of the embeddings of transformers' ViTs, which then take an image of any size."""
 
-    _rows: Rows
-    _asks_to_resample: int | None  # the place of that argument
+    _swap_rows: Rows
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._asks_to_resample is not None:
-            args, kwargs = args[: self._asks_to_resample], kwargs | {"interpolate_pos_encoding": True}
+        if self._swap_rows.argument is not None:
+            args, kwargs = args[: self._swap_rows.argument], kwargs | {"interpolate_pos_encoding": True}
         return super().forward(*args, **kwargs)  # type: ignore[misc]
 
     def interpolate_pos_encoding(self, embeddings: Tensor, height: int, width: int) -> Tensor:
-        return embeddings.new_zeros(()) if self._rows.adds_nothing else self._rows.on_grid(embeddings)
+        return (
+            embeddings.new_zeros(()) if self._swap_rows.adds_nothing else self._swap_rows.on_grid(embeddings)
+        )
 
 
 class AddsRows:
     """Goes ahead of the first layer."""
 
-    _rows: Rows
-    _is_vision: bool
+    _swap_rows: Rows
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         x: Any = relay.first_tensor(args, kwargs)
-        tokens = x.transpose(self._rows.seq_dim, 1)
-        if self._is_vision:
-            rows = self._rows.on_grid(tokens)
+        tokens = x.transpose(self._swap_rows.seq_dim, 1)
+        if self._swap_rows.on_patches:
+            rows = self._swap_rows.on_grid(tokens)
         else:
             positions = relay.positions().counted
             positions = kwargs.get("position_ids") if positions is None else positions
             if positions is None or positions.ndim != 2 or positions.shape[-1] != tokens.shape[1]:
                 positions = torch.arange(tokens.shape[1], device=x.device)[None]
-            rows = self._rows.at(positions.to(x.device), tokens)
-        args, kwargs = relay.replaced(args, kwargs, x, x + rows.transpose(self._rows.seq_dim, 1))
+            rows = self._swap_rows.at(positions.to(x.device), tokens)
+        args, kwargs = relay.replaced(args, kwargs, x, x + rows.transpose(self._swap_rows.seq_dim, 1))
         return super().forward(*args, **kwargs)  # type: ignore[misc]

@@ -175,7 +175,8 @@ def _attend(
     was_causal = bool(flag and attention_mask is None and implementation != "eager" and query.shape[2] > 1)
 
     def stock(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool) -> tuple[Tensor, Any]:
-        out, weights = function(module, q, k, v, mask, **options)
+        flags = {"is_causal": False} if was_causal and not causal else {}
+        out, weights = function(module, q, k, v, mask, **options | flags)
         return out.transpose(1, 2), weights
 
     scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]

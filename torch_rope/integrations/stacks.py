@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_rope.integrations.editing import evaluating
+from torch_rope.integrations.editing import Unrecognised, evaluating
 
 SIDES = ("encoder", "decoder")
 ROLES = (*SIDES, "text", "vision", "audio")
@@ -54,7 +54,7 @@ class Example:
     seq_dim: int = 1
 
     def run(self, module: nn.Module, main: Tensor | None = None, **options: Any) -> Any:
-        weight = next(each for each in module.parameters() if each.is_floating_point())
+        weight = first_weight(module)
 
         def placed(x: Any) -> Any:
             """As the model is now: it may be moved or cast between two swaps."""
@@ -79,6 +79,14 @@ class Example:
         return self.main.flatten()[0].expand(shape)
 
 
+def first_weight(module: nn.Module) -> Tensor:
+    """It stands for the module's device and dtype."""
+    weight = next((each for each in module.parameters() if each.is_floating_point()), None)
+    if weight is None or (weight.is_meta and not any(hasattr(each, "_hf_hook") for each in module.modules())):
+        raise Unrecognised("it has no weights with values, and swap has to run it; load the weights first")
+    return weight
+
+
 def arguments_of(module: nn.Module) -> list[str]:
     return list(inspect.signature(module.forward).parameters)
 
@@ -92,6 +100,8 @@ def pretrained_stacks(module: nn.Module, name: str = "") -> list[Stack]:
     if inner or "config" not in vars(module):
         return inner
     names = arguments_of(module)
+    if "decoder_input_ids" in names:  # its two stacks would pass for one
+        return []
     main = next((name for name in names[:2] if name in _MAIN_INPUTS), None)
     has_layers = any(isinstance(each, nn.ModuleList) for each in module.modules())
     is_model = hasattr(module, "save_pretrained") or type(module).__name__.endswith(("Transformer", "coder"))
@@ -109,20 +119,15 @@ def own_stack(model: nn.Module) -> Stack:
 def examples(stack: Stack) -> Iterator[Example]:
     """Guesses, the likeliest first."""
     module = stack.module
-    weights = [each for each in module.parameters() if each.is_floating_point()]
-    if not weights or (
-        weights[0].is_meta and not any(hasattr(each, "_hf_hook") for each in module.modules())
-    ):
-        raise ValueError("it has no weights with values, and swap has to run it; load the weights first")
     key = stack.main_input if stack.is_pretrained else None
     if stack.is_vision:
         channels = next((each.in_channels for each in module.modules() if isinstance(each, nn.Conv2d)), 3)
-        yield from (Example(_noise(1, channels, *size), key) for size in _image_sizes(module))
+        yield from (Example(noise(1, channels, *size), key) for size in _image_sizes(module))
         return
     if stack.main_input == "input_features":
         sizes = vars(module.config)
         yield Example(
-            _noise(1, sizes.get("num_mel_bins", 80), 2 * sizes.get("max_source_positions", TOKENS)), key
+            noise(1, sizes.get("num_mel_bins", 80), 2 * sizes.get("max_source_positions", TOKENS)), key
         )
         return
     tokens = torch.arange(4, 4 + TOKENS, device="cpu").repeat(BATCH, 1)
@@ -130,19 +135,19 @@ def examples(stack: Stack) -> Iterator[Example]:
     if stack.is_pretrained:
         options = (("use_cache", False),) if "use_cache" in arguments_of(module) else ()
         if "decoder" in stack.roles and "encoder_hidden_states" in arguments_of(module):
-            memory = _noise(1, OTHER_TOKENS, getattr(module.config, "hidden_size", 1)).repeat(BATCH, 1, 1)
+            memory = noise(1, OTHER_TOKENS, getattr(module.config, "hidden_size", 1)).repeat(BATCH, 1, 1)
             yield Example(tokens, key, options=(*options, ("encoder_hidden_states", memory)))
         yield Example(tokens, key, options=options)
         return
     widths = [each.in_features for each in module.modules() if isinstance(each, nn.Linear)][:1]
-    for main in (tokens, tokens % 2, *[_noise(10, width)[tokens] for width in widths]):
+    for main in (tokens, tokens % 2, *[noise(10, width)[tokens] for width in widths]):
         for seq_dim in (1, 0):
             laid_out = main.transpose(1, seq_dim).contiguous()
             for others in ((), (None,), (laid_out.narrow(seq_dim, 0, OTHER_TOKENS),)):
                 yield Example(laid_out, None, others, seq_dim=seq_dim)
 
 
-def _noise(*shape: int) -> Tensor:
+def noise(*shape: int) -> Tensor:
     """A view of few values, since the example stays with the model."""
     strides = [1 + 2 * axis for axis in reversed(range(len(shape)))]
     count = sum(size * stride for size, stride in zip(shape, strides, strict=True))

@@ -1,6 +1,6 @@
 """Put an encoding into a stack, in place of what a survey found there. And take it out again."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -24,29 +24,19 @@ from torch_rope.integrations.survey import Survey
 from torch_rope.integrations.tables import Table
 
 _MIXINS = (
-    *(SendsPositions, relay.SendsGrid, relay.RecallsPositions, limits.ReadsZeros, limits.CutsAnyImage),
-    *(
-        rows.GivesRows,
-        rows.GivesZeros,
-        rows.ResamplesRows,
-        rows.AddsRows,
-        removal.TurnsNothing,
-        removal.BuildsNoBias,
-    ),
+    SendsPositions,
+    relay.SendsGrid,
+    relay.RecallsPositions,
+    limits.ReadsZeros,
+    limits.CutsAnyImage,
+    rows.GivesRows,
+    rows.GivesZeros,
+    rows.ResamplesRows,
+    rows.AddsRows,
+    removal.TurnsNothing,
+    removal.BuildsNoBias,
 )
-_ATTRIBUTES = (
-    *(
-        "_swap",
-        "_entry",
-        "_rows",
-        "_empty",
-        "_takes_ids",
-        "_sends_ids",
-        "_asks_to_resample",
-        "_is_vision",
-        "_zeros",
-    ),
-)
+_ATTRIBUTES = ("_swap", "_swap_entry", "_swap_rows", "_swap_zeros")
 
 
 @dataclass(frozen=True)
@@ -107,7 +97,7 @@ def open_entry(stack: Stack, table: Table | None) -> None:
         )
         host = rows.Rows(*host_of(stack, table), 0)
         defaults = limits.buffered_ids(stack, table) if table and stack.is_pretrained else ()
-        module._entry = Entry(tuple(arguments_of(module)), counts and not host.adds_nothing, defaults)
+        module._swap_entry = Entry(tuple(arguments_of(module)), counts and not host.adds_nothing, defaults)
         add_mixin(module, SendsPositions)
     if table is None:
         return
@@ -121,9 +111,8 @@ def open_entry(stack: Stack, table: Table | None) -> None:
     if table.use == "resampled":
         site: Any = tables.resampler(module, table)
         names = arguments_of(site)
-        site._rows, site._asks_to_resample = (
-            added,
-            names.index(tables.RESAMPLE) if tables.RESAMPLE in names else None,
+        site._swap_rows = replace(
+            added, argument=names.index(tables.RESAMPLE) if tables.RESAMPLE in names else None
         )
         add_mixin(site, rows.ResamplesRows)
         for each in site.modules():
@@ -132,8 +121,7 @@ def open_entry(stack: Stack, table: Table | None) -> None:
     elif table.use == "called" and stack.is_vision:
         add_mixin(owner, rows.GivesZeros)
     elif table.use == "called":
-        owner._rows, owner._empty, owner._takes_ids = added, table.name, tables.takes_ids(owner)
-        owner._sends_ids = False
+        owner._swap_rows = replace(added, table=table.name, argument=0 if tables.takes_ids(owner) else None)
         add_mixin(owner, rows.GivesRows)
 
 
@@ -173,15 +161,14 @@ def open_layers(stack: Stack, swap: Swap) -> None:
             override(each, bindings=bindings)
         if getattr(each, "use_nested_tensor", False):
             each.use_nested_tensor = False
-    added = rows.Rows(*host_of(stack, table), found.width, seq_dim=found.seq_dim)
-    if table is not None and table.use == "called" and not stack.is_pretrained:
-        module.get_submodule(table.owner)._sends_ids = found.example.seq_dim == 1
-    has_site = table is not None and (
-        table.use == "resampled" or (table.use == "called" and not stack.is_vision)
-    )
+    added = rows.Rows(*host_of(stack, table), found.width, seq_dim=found.seq_dim, on_patches=stack.is_vision)
+    has_site = table is not None and table.use == ("resampled" if stack.is_vision else "called")
+    if has_site and table is not None and not stack.is_pretrained and not stack.is_vision:
+        owner = module.get_submodule(table.owner)
+        owner._swap_rows = replace(owner._swap_rows, sends_ids=found.example.seq_dim == 1)
     if not has_site and not added.adds_nothing:
         first = module.get_submodule(found.first_block)
-        first._rows, first._is_vision = added, stack.is_vision
+        first._swap_rows = added
         add_mixin(first, rows.AddsRows)
     if found.patch_embedding is not None:
         add_mixin(module.get_submodule(found.patch_embedding), relay.SendsGrid)

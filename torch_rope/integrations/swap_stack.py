@@ -1,6 +1,7 @@
 """`swap` for one stack: find its encoding, take that out, put the new one in, and check each step."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch_rope.integrations.choice import Choice, Sizes, kind_of
 from torch_rope.integrations.editing import Unrecognised, all_or_nothing, temporarily
 from torch_rope.integrations.patching import probing_mode, rotary_modules
 from torch_rope.integrations.report import Report
-from torch_rope.integrations.stacks import Stack
+from torch_rope.integrations.stacks import Stack, first_weight, noise
 from torch_rope.integrations.surgery import Swap
 from torch_rope.integrations.survey import Survey, survey
 
@@ -32,9 +33,23 @@ def examine(stack: Stack) -> Swap:
     """What the stack had before any swap."""
     if (earlier := surgery.swap_of(stack)) is not None:
         return earlier
-    found = survey(stack)
-    table = tables.find_table(stack, found)
-    return Swap(found, table, stock_kinds(stack, found, table))
+    with _without_zeros(stack):
+        found = survey(stack)
+        table = tables.find_table(stack, found)
+        return Swap(found, table, stock_kinds(stack, found, table))
+
+
+@contextmanager
+def _without_zeros(stack: Stack) -> Iterator[None]:
+    """A table that starts as zeros would show nothing until it is trained. All changes in the block are undone."""
+    with temporarily(stack.module):
+        for module in stack.module.modules():
+            for name, weight in (
+                [] if isinstance(module, nn.Linear) else [*module.named_parameters(recurse=False)]
+            ):
+                if weight.ndim > 1 and weight.is_floating_point() and not weight.is_meta and not weight.any():
+                    tables.set_tensor(module, name, noise(*weight.shape).to(weight).contiguous(), False)
+        yield
 
 
 def has_rotary_code(stack: Stack) -> bool:
@@ -91,7 +106,9 @@ def swap_stack(model: nn.Module, stack: Stack, swap: Swap, choice: Choice, repor
         words = str(encoding)
         is_same = not is_stock and kind_of(previous) == choice.kind != "t5"
         report.needs_fine_tuning = not (is_same and encoding_to_dict(previous) == encoding_to_dict(encoding))
-    report.notes.append(f"{stack.name or 'the model'} had {_described(old_kinds)}")
+    report.notes.append(
+        f"{stack.name or 'the model'} had {' and '.join(WORDS[str(kind)] for kind in old_kinds)}"
+    )
     surgery.undo(stack)
     if _is_put_natively(model, stack, swap, choice, encoding):
         report.changed[stack.path(table.owner if table else "")] = (
@@ -100,7 +117,7 @@ def swap_stack(model: nn.Module, stack: Stack, swap: Swap, choice: Choice, repor
         return
 
     report.notes += _check_removal(stack, swap, choice)
-    weight = next(each for each in stack.module.parameters() if each.is_floating_point())
+    weight = first_weight(stack.module)
     if encoding is not None and not weight.is_meta:
         encoding.to(weight.device, None if isinstance(encoding, RotaryEmbedding) else weight.dtype)
     _install(stack, swap, encoding, kept)
@@ -110,7 +127,7 @@ def swap_stack(model: nn.Module, stack: Stack, swap: Swap, choice: Choice, repor
 
 def _check_removal(stack: Stack, swap: Swap, choice: Choice) -> list[str]:
     """Try the stack with no encoding. Returns notes for the report."""
-    with temporarily(stack.module):
+    with _without_zeros(stack):
         surgery.undo(stack)
         _install(stack, swap, None, None)
         verification.check_no_positions(stack, swap.found)
@@ -200,16 +217,9 @@ def _check_runs(stack: Stack, found: Survey, stock_error: float | None) -> None:
         error = None if stock_error is None else verification.cache_error(stack, found)
     except Exception as failure:
         raise Unrecognised(f"it does not run with this change: {failure}") from failure
-    rounding = (
-        20
-        * torch.finfo(next(each.dtype for each in stack.module.parameters() if each.is_floating_point())).eps
-    )
+    rounding = 20 * torch.finfo(first_weight(stack.module).dtype).eps
     if error is not None and stock_error is not None and error > max(1e-4, rounding, 10 * stock_error):
         raise Unrecognised("with this change, decoding from its cache would differ from a full pass")
-
-
-def _described(kinds: Any) -> str:
-    return " and ".join(WORDS[kind] for kind in kinds)
 
 
 def _report(stack: Stack, swap: Swap, encoding: Any, words: str, report: Report) -> None:
