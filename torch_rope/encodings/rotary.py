@@ -424,6 +424,10 @@ class RotaryEmbedding(PositionEncoding):
                 self._source.check_stored(prefix + name, state_dict.pop(prefix + name), errors=args[-1])
         super()._load_from_state_dict(state_dict, prefix, *args)
 
+    def extra_repr(self) -> str:
+        settings = super().extra_repr()  # an axis for each pair would fill several lines
+        return settings.replace(f"axes={self.axes!r}", f"num_axes={self.num_axes}")
+
     def __getstate__(self) -> dict[str, Any]:
         """Plain settings only, so that a pickled model does not depend on how tables are kept."""
         state = super().__getstate__()

@@ -125,7 +125,7 @@ def set_native_table(
         raise Unrecognised("its code has the size of its image written in")
     fill_table(module, table.path, rows, new.weight.requires_grad)
     if is_resized and not found.grid:
-        replace_causal_squares(module, old_length)
+        replace_causal_squares(stack, old_length)
     if not is_resized or not stack.is_pretrained:
         return
     config = module.config

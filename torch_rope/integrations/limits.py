@@ -64,14 +64,14 @@ class Band(nn.Module):
         return band.view(*[1] * (self.ndim - 2), *band.shape)
 
 
-def replace_causal_squares(stack: nn.Module, length: int) -> None:
-    """Those that are saved with the weights stay, so that the state dict keeps its keys."""
-    for module in list(stack.modules()):
+def replace_causal_squares(stack: Stack, length: int) -> None:
+    for module in list(stack.module.modules()):
         for name, square in list(module.named_buffers(recurse=False)):
             if square.shape[-2:] != (length, length) or square.numel() != length**2 or square.is_meta:
                 continue
             band = Band(square)
-            if name not in module.state_dict() and torch.equal(band[:length, :length], square):
+            is_loaded = stack.is_pretrained and name in module.state_dict()  # stock loaders expect its key
+            if not is_loaded and torch.equal(band[:length, :length], square):
                 delattr(module, name)
                 setattr(module, name, band.train(module.training))
 

@@ -88,10 +88,6 @@ def first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None
     return tensors[0] if tensors else None
 
 
-def with_first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any], x: Tensor) -> tuple[Any, Any]:
-    return replaced(args, kwargs, first_tensor(args, kwargs), x)
-
-
 def replaced(args: tuple[Any, ...], kwargs: dict[str, Any], old: Any, new: Any) -> tuple[Any, Any]:
     return (
         tuple(new if each is old else each for each in args),

@@ -107,7 +107,7 @@ def open_entry(stack: Stack, table: Table | None) -> None:
     if stack.is_vision:
         limits.lift_image_limits(module)
     else:
-        limits.replace_causal_squares(module, max(shape[:-1]))
+        limits.replace_causal_squares(stack, max(shape[:-1]))
     if table.use == "resampled":
         site: Any = tables.resampler(module, table)
         names = arguments_of(site)

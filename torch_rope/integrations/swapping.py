@@ -1,5 +1,6 @@
 """`swap`: give a model another position encoding."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -148,6 +149,7 @@ def _swap_pretrained(
         with _naming(model, stack, len(chosen)):
             swap_stack(model, stack, found, choice, report)
         needs_fine_tuning |= report.needs_fine_tuning
+        choice = copy.deepcopy(choice)  # save_pretrained refuses weights that two stacks share
     report.needs_fine_tuning = needs_fine_tuning
     if needed:
         done = [(each, swap) for each in stacks if (swap := surgery.swap_of(each))]
