@@ -49,6 +49,12 @@ def is_changed(module: nn.Module) -> bool:
     return stock_class(module) is not type(module)
 
 
+def check_unmodified(module: nn.Module) -> None:
+    forward = vars(module).get("_old_forward", vars(module).get("forward"))
+    if forward is not None and getattr(forward, "__func__", None) is not type(module).forward:
+        raise Unrecognised("other code has replaced its forward")
+
+
 def override(module: nn.Module, mixin: type | None = None, bindings: Mapping[str, Any] | None = None) -> None:
     """Put `mixin` ahead of the stock class, and give new values to global names that its methods use.
 

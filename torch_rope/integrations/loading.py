@@ -48,7 +48,7 @@ def load_pretrained(folder: str | os.PathLike[str], *, model_class: Any = None, 
             adapter also takes `is_trainable` and `adapter_name`.
 
     Returns:
-        The model, patched if it is rotary. For an adapter, it is a PEFT model on the changed base.
+        The model, patched where possible. For an adapter, it is a PEFT model on the changed base.
 
     Examples:
         >>> import tempfile

@@ -1,4 +1,4 @@
-"""`patch` and `unpatch`: the same function as a transformers model, on exact tables and fused kernels."""
+"""`patch` and `unpatch`: the same function as a transformers model, in a more exact or a faster way."""
 
 import functools
 import re
@@ -13,6 +13,7 @@ from torch_rope.integrations import stored
 from torch_rope.integrations.editing import (
     Unrecognised,
     all_or_nothing,
+    check_unmodified,
     globals_used,
     is_changed,
     override,
@@ -21,6 +22,7 @@ from torch_rope.integrations.editing import (
 )
 from torch_rope.integrations.frequency_buffers import watch_buffers
 from torch_rope.integrations.hf import pretrained_models
+from torch_rope.integrations.patch_biases import install_attention, remove_attention
 from torch_rope.integrations.probing import build_stock, identify
 from torch_rope.integrations.report import Report
 from torch_rope.integrations.rotary_functions import FusedRotation, recognise
@@ -28,7 +30,10 @@ from torch_rope.integrations.rotary_tables import EVERY_LAYER, ExactTables, Uses
 
 _ROTARY_CLASS = re.compile("Rotary|Rope|RoPE")
 _ROTARY_FUNCTION = re.compile("apply.*(rotary|rope)")
-_NO_MODULE = "it has no module that makes rotary tables. To replace a learned table, use swap"
+_NO_MODULE = (
+    "it has no module that makes rotary tables, and it is not built like T5, BLOOM or MPT. To replace a "
+    "learned table, use swap"
+)
 LENGTH_NOTE = (
     "as in transformers, the longest row sets the frequencies of the whole batch, and cached keys keep the "
     "frequencies that they were rotated with; unlike there, no call affects a later one"
@@ -36,11 +41,12 @@ LENGTH_NOTE = (
 
 
 def patch(model: nn.Module) -> Report:
-    """Give a transformers model that uses RoPE exact tables and fused kernels, in place.
+    """Make a transformers model compute the same function in a more exact or a faster way, in place.
 
-    It computes what a freshly loaded stock model computes, and a cast cannot round its frequencies. Each
-    replacement is compared with the original before it is made. If nothing can be replaced, this raises a
-    `ValueError`, and the model stays as it was.
+    A model that uses RoPE gets exact tables and fused kernels, and a cast cannot round its frequencies. T5,
+    BLOOM and MPT get attention whose memory is linear in the length. Each replacement is compared with the
+    original before it is made. If nothing can be replaced, this raises a `ValueError`, and the model stays as
+    it was.
 
     Args:
         model: A transformers model, or a module that holds some, such as a PEFT model.
@@ -65,8 +71,9 @@ def patch(model: nn.Module) -> Report:
     report = Report(f"{name} is patched.")
     with all_or_nothing(model), probing_mode():
         install_tables(model, report)
-        if not any(isinstance(module, UsesExactTables) for module in model.modules()):
-            reasons = "; ".join(f"{where}: {why}" for where, why in report.left.items())
+        install_attention(model, report)
+        if not report.changed and not any(isinstance(module, UsesExactTables) for module in model.modules()):
+            reasons = "; ".join(f"{where or 'the model'}: {why}" for where, why in report.left.items())
             raise ValueError(f"{name} cannot be patched: {reasons or _NO_MODULE}")
         install_kernels(model, report)
     return report
@@ -104,7 +111,7 @@ def unpatch(model: nn.Module) -> Report:
 
 def restore_stock(model: nn.Module) -> list[str]:
     """Returns the names of the modules that were patched."""
-    restored = []
+    restored = remove_attention(model)
     for name, module in list(model.named_modules()):
         if isinstance(module, UsesExactTables):
             del module.exact_tables
@@ -141,7 +148,7 @@ def install_tables(model: nn.Module, report: Report) -> None:
             if isinstance(module, UsesExactTables):
                 module.check_unedited()
             else:
-                _check_unmodified(module)
+                check_unmodified(module)
                 tables = identify(module, config)
                 if watch_buffers(module, build_stock(stock_class(module), config)):
                     report.notes.append(
@@ -189,7 +196,7 @@ def rotations_of(module: nn.Module) -> dict[str, FusedRotation]:
     """By global name, the replacements for the rotary functions that a module calls."""
     rotations = {}
     for name, function in _rotary_functions(module).items():
-        _check_unmodified(module)
+        check_unmodified(module)
         try:
             rotations[name] = _recognise_once(function)
         except Unrecognised as reason:
@@ -205,12 +212,6 @@ def _rotary_functions(module: nn.Module) -> dict[str, Any]:
     return {
         name: used[name] for name in sorted(used) if _ROTARY_FUNCTION.search(name) and callable(used[name])
     }
-
-
-def _check_unmodified(module: nn.Module) -> None:
-    forward = vars(module).get("_old_forward", vars(module).get("forward"))
-    if forward is not None and getattr(forward, "__func__", None) is not type(module).forward:
-        raise Unrecognised("other code has replaced its forward")
 
 
 def _has_own_encoding(model: nn.Module) -> bool:

@@ -259,7 +259,8 @@ class TakesOverAttention(CatchesAttention):
             if function in _SOFTMAXES:
                 given["scale"] = args[0].flatten()[0].item() if stated.scale is None else stated.scale
         elif function is F.dropout:
-            given["dropout_p"] = kwargs["p"] if kwargs["training"] else 0.0
+            rate, training = [*args[1:], *[kwargs[name] for name in ("p", "training") if name in kwargs]][:2]
+            given["dropout_p"] = rate if training else 0.0
             return args[0]
         elif function in _PRODUCTS:
             weights, v = args

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from torch_rope.encodings import PositionEncoding
-from torch_rope.integrations import stored, surgery
+from torch_rope.integrations import patch_biases, stored, surgery
 from torch_rope.integrations.changing import changing
 from torch_rope.integrations.choice import Choice
 from torch_rope.integrations.context import remove_extension
@@ -140,10 +140,13 @@ def _swap_pretrained(
     needed = []
     for stack in chosen:
         with _naming(model, stack, len(chosen)):
+            was_patched = patch_biases.remove_attention(stack.module)
             if surgery.swap_of(stack) is None:
                 _back_to_stock(model, stack, report)
             if not is_needless(stack, found := examine(stack), choice):
                 needed.append((stack, found))
+            elif was_patched:
+                patch_biases.install(stack.module)
     needs_fine_tuning = False
     for stack, found in needed:
         with _naming(model, stack, len(chosen)):
