@@ -85,6 +85,11 @@ def adapter_record(entries: dict[str, Any]) -> dict[str, Any]:
     return {_BASE: entries.get(_BASE)} if record is None else read_record(record)
 
 
+def unwrapped(name: str) -> str:
+    """The name that a weight had before PEFT or torch wrapped its module."""
+    return _PEFT_WRAPPERS.sub("", _TORCH_WRAPPERS.sub("", name))
+
+
 def follow_wrappers(model: nn.Module) -> None:
     """For a model that has its adapters already. `_on_registration` sees to those that come later."""
     if hasattr(model, "peft_config"):
@@ -154,7 +159,7 @@ def _add_tensors(saver: Any, file: Path, settings: dict[str, Any], state_dict: d
     new_weights, unused = history.new_weights(model), []
     for name, parameter in model.named_parameters():
         key = prefix + (name := _TORCH_WRAPPERS.sub("", name))
-        if _PEFT_WRAPPERS.sub("", name) in new_weights:
+        if unwrapped(name) in new_weights:
             tensors[key] = state_dict.get(key, parameter).detach().contiguous()
         elif key not in tensors and not saver.peft_config.keys() & name.split("."):
             unused.append((parameter.ndim != 1, len(key), key))  # best a norm, which nothing wraps or ties

@@ -40,6 +40,12 @@ class Sizes:
     causal: bool = False
 
 
+def fitted_rotary_dim(head_dim: int, num_axes: int) -> int:
+    """A fitted model gives up its rotating channels to position, and keeps the others for content."""
+    per_pair = 2 * num_axes
+    return max(max(head_dim // 4, min(head_dim // 2, 16)) // per_pair, 1) * per_pair
+
+
 @dataclass(frozen=True)
 class Choice:
     """A kind, with the user's encoding if one was given and not only named."""
@@ -98,9 +104,10 @@ class Choice:
             return ALiBi(sizes.num_heads)
         if self.kind == "t5":
             return T5Bias(sizes.num_heads, bidirectional=not sizes.causal)
+        rotary_dim = fitted_rotary_dim(sizes.head_dim, sizes.num_axes) if self.fits else None
         if sizes.num_axes > 1:
-            return RotaryEmbedding.axial(sizes.head_dim, sizes.num_axes)
-        return RotaryEmbedding(sizes.head_dim, rotary_dim=sizes.head_dim // 2 * 2)
+            return RotaryEmbedding.axial(sizes.head_dim, sizes.num_axes, rotary_dim=rotary_dim)
+        return RotaryEmbedding(sizes.head_dim, rotary_dim=rotary_dim or sizes.head_dim // 2 * 2)
 
     def check_fits(self, sizes: Sizes) -> None:
         if self.kind in ("alibi", "t5") and sizes.num_axes > 1:

@@ -20,6 +20,12 @@ def append(model: nn.Module, call: dict[str, Any]) -> None:
     vars(model)[_ATTRIBUTE] = (*calls(model), call)
 
 
+def add_weights(model: nn.Module, names: list[str]) -> None:
+    """The last call changed these too. It has been forgotten if it undid the earlier ones."""
+    *earlier, last = calls(model) or [{"call": "fit", "weights": [], "before": None}]
+    vars(model)[_ATTRIBUTE] = (*earlier, last | {"weights": list(dict.fromkeys((*last["weights"], *names)))})
+
+
 def new_weights(model: nn.Module) -> set[str]:
     return {name for call in calls(model) for name in call["weights"]}
 

@@ -92,7 +92,9 @@ def swap_stack(model: nn.Module, stack: Stack, swap: Swap, choice: Choice, repor
     if is_stock and table is not None:
         previous = learned.as_encoding(stack, found, table)
     old_kinds = swap.stock_kinds if is_stock else (kind_of(previous),)
-    kept = _kept_rows(previous, found) if choice.fits and choice.kind != "learned" else None
+    kept = None
+    if choice.fits and choice.kind != "learned":
+        kept = getattr(surgery.host_of(stack, table)[0], rows.KEPT, _kept_rows(previous, found))
     try:
         stock_error = verification.cache_error(stack, found)
     except Exception:  # its cache needs more than we know of, so it cannot be tried

@@ -69,12 +69,24 @@ def _seems_positional(name: str, module: nn.Module) -> bool:
     )
 
 
-def swap_torch(model: nn.Module, choice: Choice, report: Report) -> None:
+def _chosen_hosts(model: nn.Module, choice: Choice) -> dict[str, nn.Module]:
     hosts = _outermost(model)
     if choice.stack is not None:
         side: Any = {"encoder": _ENCODERS, "decoder": _DECODERS, "text": nn.Module}.get(choice.stack, ())
         if not (hosts := {name: host for name, host in hosts.items() if isinstance(host, side)}):
             raise ValueError(f"stack={choice.stack!r} is not a part of this {type(model).__name__}")
+    return hosts
+
+
+def torch_layers(model: nn.Module, choice: Choice) -> tuple[list[str], list[str]]:
+    """The names of the self-attention modules that `swap_torch` serves, and of the layers that hold them."""
+    hosts = _chosen_hosts(model, choice).items()
+    attentions = [key for name, host in hosts for key in _self_attentions(name, host, Report(""))]
+    return attentions, list(dict.fromkeys(name.rpartition(".")[0] for name in attentions))
+
+
+def swap_torch(model: nn.Module, choice: Choice, report: Report) -> None:
+    hosts = _chosen_hosts(model, choice)
     if (
         choice.kind in ("sinusoidal", "learned")
         and len(hosts) > 1

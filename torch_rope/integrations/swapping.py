@@ -1,7 +1,7 @@
 """`swap`: give a model another position encoding."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from torch_rope.encodings import PositionEncoding
-from torch_rope.integrations import patch_biases, stored, surgery
+from torch_rope.integrations import fitting, patch_biases, stored, surgery, tables
 from torch_rope.integrations.changing import changing
 from torch_rope.integrations.choice import Choice
 from torch_rope.integrations.context import remove_extension
@@ -21,7 +21,7 @@ from torch_rope.integrations.report import Report
 from torch_rope.integrations.stacks import Stack, own_stack, pretrained_stacks
 from torch_rope.integrations.swap_rotary import swap_rotary
 from torch_rope.integrations.swap_stack import WORDS, examine, has_rotary_code, is_needless, swap_stack
-from torch_rope.integrations.swap_torch import holds_only_torch_attention, swap_torch
+from torch_rope.integrations.swap_torch import holds_only_torch_attention, swap_torch, torch_layers
 
 
 def swap(
@@ -31,6 +31,7 @@ def swap(
     stack: str | None = None,
     length: int | tuple[int, int] | None = None,
     resize: str = "extend",
+    fit: Iterable[Any] | None = None,
 ) -> Report:
     """Change a model's position encoding, in place, and keep its other weights.
 
@@ -46,6 +47,8 @@ def swap(
             patches. The default is the present size. A model that states none needs this.
         resize: How a text model's learned table gets its new length. "extend" keeps every row where it is,
             and "interpolate" stretches the table.
+        fit: Batches on which the swapped model is trained to behave as it did before. Each is a tensor of token
+            ids or pixel values, or a dict of the model's arguments; labels are not needed. About a hundred do.
 
     Returns:
         A report of what was found, removed and added, and of whether the model now needs fine-tuning.
@@ -55,7 +58,45 @@ def swap(
         >>> swap(layer, "rotary").needs_fine_tuning
         True
     """
-    return swap_as_chosen(model, Choice.checked(encoding, length, resize, stack))
+    choice = Choice.checked(encoding, length, resize, stack, fits=fit is not None)
+    if fit is None:
+        return swap_as_chosen(model, choice)
+    is_pretrained = bool(pretrained_models(model))
+    with fitting.isolated(model), all_or_nothing(model):
+        teacher = fitting.Teacher(model, fit)
+        report = swap_as_chosen(model, choice)
+        if not report.needs_fine_tuning:
+            report.notes.append("nothing was fitted: the weights suit the new encoding as they are")
+        elif is_pretrained or not holds_only_torch_attention(own_stack(model)):
+            teacher.fit(model, *_layers_of_stacks(model, teacher.model, choice, report), report)
+        else:
+            teacher.fit(model, *torch_layers(model, choice), 0, report)
+    return report
+
+
+def _layers_of_stacks(
+    model: nn.Module, old_model: nn.Module, choice: Choice, report: Report
+) -> tuple[list[str], list[str], int]:
+    """The names of the self-attention modules and their blocks, and a length that both models take, or 0."""
+    names = {module: name for name, module in model.named_modules()}
+    stacks = [stack for each in pretrained_models(model) for stack in pretrained_stacks(each)] or [
+        own_stack(model)
+    ]
+    attentions, blocks, limits = [], [], []
+    for stack in stacks:
+        if choice.stack not in (None, *stack.roles) or stack.name in report.left:
+            continue
+        with _naming(model, stack):
+            done = examine(stack)
+        attentions += [names[stack.module.get_submodule(name)] for name in done.found.attentions]
+        blocks += [names[stack.module.get_submodule(name)] for name in done.found.blocks]
+        limits.append(getattr(surgery.encoding_of(stack, done.table), "max_positions", None))
+        for module in (stack.module, old_model.get_submodule(names[stack.module])):
+            if done.table is not None:
+                limits.append(max(tables.table_shape(module, done.table.path)[:-1]) - done.table.first)
+            else:
+                limits.append(getattr(getattr(module, "config", None), "max_position_embeddings", None))
+    return attentions, blocks, min(filter(None, limits), default=0)
 
 
 def swap_as_chosen(model: nn.Module, choice: Choice) -> Report:

@@ -1,0 +1,225 @@
+"""The batches of `swap(..., fit=)`: checked, and varied so that a few of them go a long way."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_rope.integrations.hf_compat import import_transformers
+
+_MOST_BATCHES, _MOST_BYTES = 10_000, 2**32
+_LABELS = ("labels", "label", "label_ids", "targets", "start_positions", "end_positions")
+_UNWANTED = (*_LABELS, "use_cache", "output_attentions", "output_hidden_states", "return_loss")
+_TEXT = {None, "input_ids", "attention_mask", "token_type_ids"}
+_REPLACED_SHARE = 0.15
+_GENERATED_TOKENS = 32
+_FORM = "a tensor of token ids or pixel values, or a dict of the model's arguments"
+
+
+@dataclass(frozen=True)
+class Batch:
+    arguments: dict[Any, Any]  # the one under None is passed first, without a name
+    name: str
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [each for each in self.arguments.values() if isinstance(each, Tensor)]
+
+    @property
+    def size(self) -> int:
+        return max(each.numel() for each in self.tensors)
+
+    @property
+    def ids_key(self) -> str | None:
+        return None if None in self.arguments else "input_ids"
+
+    @property
+    def ids(self) -> Any:
+        """The token ids, or None."""
+        ids = self.arguments.get(self.ids_key)
+        return ids if isinstance(ids, Tensor) and ids.ndim == 2 and not ids.is_floating_point() else None
+
+    @property
+    def is_text(self) -> bool:
+        """Whether it has token ids, and nothing that would have to change along with them."""
+        names = {name for name, each in self.arguments.items() if each is not None}
+        return self.ids is not None and names <= _TEXT and len({each.shape for each in self.tensors}) == 1
+
+    @property
+    def real(self) -> Tensor:
+        """Which of the ids are not padding."""
+        mask = self.arguments.get("attention_mask")
+        return torch.ones_like(self.ids, dtype=torch.bool) if mask is None else mask.to(self.ids.device) != 0
+
+    def having(self, arguments: dict[Any, Any]) -> "Batch":
+        return replace(self, arguments=self.arguments | arguments)
+
+    def without_labels(self) -> "Batch":
+        return replace(
+            self, arguments={name: x for name, x in self.arguments.items() if name not in _UNWANTED}
+        )
+
+    def rows(self, chosen: slice) -> "Batch":
+        count = len(self.tensors[0])
+        by_row = {
+            name: x for name, x in self.arguments.items() if torch.is_tensor(x) and x.shape[:1] == (count,)
+        }
+        return self.having({name: x[chosen] for name, x in by_row.items()})
+
+    def on(self, model: nn.Module) -> dict[Any, Any]:
+        """Copies of the arguments, on the model's device and in its dtype."""
+        weight = next(each for each in model.parameters() if each.is_floating_point())
+        return {
+            name: x.detach().to(weight.device, weight.dtype if x.is_floating_point() else None, copy=True)
+            if isinstance(x, Tensor)
+            else x
+            for name, x in self.arguments.items()
+        }
+
+    def run(self, model: nn.Module) -> Any:
+        arguments = self.on(model)
+        return model(arguments.pop(None), **arguments) if None in arguments else model(**arguments)
+
+
+def checked_batches(given: Any) -> list[Batch]:
+    """At least two: one to fit on, and one to judge by."""
+    if isinstance(given, Mapping | str | bytes) or not (
+        isinstance(given, Iterable) or hasattr(given, "__getitem__")
+    ):
+        raise TypeError(
+            f"fit has type {type(given).__name__}; it must be a list or an iterator of batches, each {_FORM}"
+        )
+    batches: list[Batch] = []
+    size = 0
+    for index, each in enumerate(given):
+        batches.append(_checked(each, f"fit[{index}]"))
+        size += sum(x.nbytes for x in batches[-1].tensors)
+        if index == _MOST_BATCHES or size > _MOST_BYTES:
+            raise ValueError(
+                f"fit has more than {_MOST_BATCHES:,} batches or {_MOST_BYTES >> 30} GiB, and all are held in "
+                "memory; a hundred batches are often enough, so pass itertools.islice(batches, 100)"
+            )
+    if len(batches) == 1 and (rows := len(batches[0].tensors[0])) > 1:
+        kept = rows - max(rows // 10, 1)
+        return [batches[0].rows(slice(kept)), batches[0].rows(slice(kept, None))]
+    if len(batches) < 2:
+        raise ValueError(
+            f"fit {'has one row only' if batches else 'is empty'}; it needs at least two batches, since some "
+            "are held out to judge the result, and about a hundred for a good one"
+        )
+    return batches
+
+
+def _checked(given: Any, name: str) -> Batch:
+    if isinstance(given, list | tuple) and len(given) == 1:  # from a DataLoader over a TensorDataset
+        given = given[0]
+    if not isinstance(given, Tensor | Mapping):
+        raise TypeError(f"{name} has type {type(given).__name__}; a batch is {_FORM}, and needs no labels")
+    arguments: dict[Any, Any] = {None: given} if isinstance(given, Tensor) else dict(given)
+    inputs = {
+        key: x for key, x in arguments.items() if isinstance(x, Tensor) and x.ndim and key not in _LABELS
+    }
+    if not inputs:
+        raise TypeError(f"{name} holds no tensor of input; tokenize with return_tensors='pt'")
+    for key, x in inputs.items():
+        if not x.numel() or x.is_meta or not (x.isfinite() | (x.isneginf() & ("mask" in str(key)))).all():
+            raise ValueError(f"{key or 'the tensor'} in {name} is empty, or holds NaN or infinity")
+    if all(x.ndim == 1 and not x.is_floating_point() for x in inputs.values()):
+        inputs = {key: x[None] for key, x in inputs.items()}
+    if (
+        "attention_mask" in inputs
+        and inputs["attention_mask"].ndim == 2
+        and not inputs["attention_mask"].any()
+    ):
+        raise ValueError(f"attention_mask in {name} is all zero, so the batch has no real token")
+    return Batch(inputs | {key: x for key, x in arguments.items() if key not in inputs}, name)
+
+
+def check_ids(batches: list[Batch], model: nn.Module) -> None:
+    """Ahead of any run, since on a GPU a wrong id ends the process's use of the device."""
+    tables = [each.num_embeddings for each in model.modules() if isinstance(each, nn.Embedding)]
+    for batch in batches:
+        if tables and batch.ids is not None and not 0 <= batch.ids.min() <= batch.ids.max() < max(tables):
+            raise ValueError(
+                f"{batch.name} has token ids from {int(batch.ids.min())} to {int(batch.ids.max())}, outside the "
+                "model's vocabulary; use the model's own tokenizer"
+            )
+
+
+def with_decoder_input(batch: Batch, model: Any) -> Batch:
+    """An encoder-decoder's batch may lack it. The labels serve, or else what the model writes, or the input."""
+    config = model.config
+    if any(batch.arguments.get(name) is not None for name in ("decoder_input_ids", "decoder_inputs_embeds")):
+        return batch
+    names = {None: model.main_input_name}
+    batch = replace(batch, arguments={names.get(name, name): x for name, x in batch.arguments.items()})
+    start = getattr(config, "decoder_start_token_id", None) or 0
+    labels = batch.arguments.get("labels")
+    if isinstance(labels, Tensor) and labels.ndim == 2:
+        ids, real = labels.clamp(min=0), labels >= 0
+    elif model.can_generate():
+        transformers = import_transformers()
+        limits = [getattr(config, key, None) for key in ("max_target_positions", "max_position_embeddings")]
+        length = min(filter(None, (*limits, _GENERATED_TOKENS)))
+        settings = transformers.GenerationConfig(
+            max_length=length, decoder_start_token_id=start, use_cache=True
+        )
+        inputs = batch.without_labels().on(model)
+        # The common method, since Whisper's own drops the tokens that name the language and the task.
+        ids = transformers.GenerationMixin.generate(model, generation_config=settings, **inputs)[:, 1:]
+        real = ids != (-1 if config.pad_token_id is None else config.pad_token_id)
+    elif batch.ids is not None:
+        ids, real = batch.ids, batch.real
+    else:
+        raise ValueError("it has no decoder_input_ids, and this model cannot generate them")
+    ids, real = nn.functional.pad(ids, (1, -1), value=start), nn.functional.pad(real, (1, -1), value=True)
+    return batch.having({"decoder_input_ids": ids, "decoder_attention_mask": real.long()})
+
+
+class Stream:
+    """The training batches without end, in random order, with some tokens replaced at random.
+
+    Text is also joined into rows of up to `limit` tokens, or the model would not learn distances that long.
+    """
+
+    def __init__(self, batches: list[Batch], limit: int) -> None:
+        self.batches = batches
+        self.largest = max(batches, key=lambda batch: batch.size)
+        self.joined_length = self.vocabulary = 0
+        if all(batch.is_text for batch in batches):
+            self.rows = [
+                ids[real].cpu() for batch in batches for ids, real in zip(batch.ids, batch.real, strict=True)
+            ]
+            self.vocabulary = int(torch.cat(self.rows).max()) + 1
+            # No more tokens at once than the user's own batches have, unless those are small.
+            length = min(limit, max(self.largest.size, 1024), sum(map(len, self.rows)))
+            self.joined_length = length if length > 1.25 * max(map(len, self.rows)) else 0
+
+    def __iter__(self) -> Iterator[Batch]:
+        while True:
+            for index in torch.randperm(len(self.batches), device="cpu").tolist():
+                yield self._with_noise(self.batches[index])
+
+    def long_batch(self) -> Batch:
+        """Joined rows, or else the largest batch."""
+        if not self.joined_length:
+            return self.largest
+        count = max(self.largest.size // self.joined_length, 1)
+        ids = torch.stack([self._joined_row() for _ in range(count)])
+        return self._with_noise(
+            Batch({self.largest.ids_key: ids}, f"fit, joined to {self.joined_length} tokens,")
+        )
+
+    def _joined_row(self) -> Tensor:
+        first = int(torch.randint(len(self.rows), (), device="cpu"))
+        return torch.cat(self.rows[first:] + self.rows[:first])[: self.joined_length]
+
+    def _with_noise(self, batch: Batch) -> Batch:
+        """Words that the batches lack must keep their behaviour too."""
+        if not self.vocabulary:
+            return batch
+        ids, real = batch.ids.cpu(), batch.real.cpu()
+        chosen = (torch.rand_like(ids, dtype=torch.float32) < _REPLACED_SHARE) & real & (real.cumsum(-1) > 1)
+        return batch.having({batch.ids_key: torch.randint_like(ids, self.vocabulary).where(chosen, ids)})

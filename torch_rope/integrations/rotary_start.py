@@ -1,0 +1,180 @@
+"""A start for fitting a rotary encoding, which gradient descent alone takes very long to find.
+
+Scores stay the same if q is multiplied by a matrix and k by its inverse transpose. So in each head, the
+directions that matter least to the scores can be moved into the channels that rotate. These are then cleared,
+and given constants. Rotated constants make a score that depends on distance alone, which is fitted to the
+teacher's maps. That problem is convex.
+"""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_rope.encodings import RotaryEmbedding
+from torch_rope.integrations.attention_maps import MASKED, Map, Projection, Recording, Watched, products
+from torch_rope.integrations.batches import Batch
+from torch_rope.integrations.choice import fitted_rotary_dim
+
+
+@dataclass
+class _Source:
+    """The outputs of a projection that, times `factor`, are the channels of q or of k."""
+
+    projection: Projection
+    columns: Tensor
+    factor: Tensor
+
+
+@torch.no_grad()
+def start_rotation(student: Watched, batch: Batch, targets: list[Map]) -> None:
+    """In one run, so that each layer sees what the improved layers before it give."""
+    ropes = [each for each in student.model.modules() if isinstance(each, RotaryEmbedding)]
+    remaining, rotations = iter(targets), []
+
+    def improve(module: nn.Module, args: Any, kwargs: Any) -> None:
+        def attend() -> Map:
+            with Recording(keeps_projections=True) as recording:
+                recording.expect(module, args, kwargs)
+                module.forward(*args, **kwargs)
+            return recording.maps[0]
+
+        rotations.clear()
+        target, before = next(remaining), attend()
+        if len(rotations) != 1 or len(rotations[0][1]) != 3:
+            return
+        weights = [x for each in before.projections for x in (each.weight, each.bias) if x is not None]
+        saved = [each.clone() for each in weights]
+        _rearrange(before, target, rotations[0][0], *rotations[0][1])
+        # A norm or an adapter between the projection and the rotation can spoil it.
+        if not target.divergence(attend().scores()) < target.divergence(before.scores()):
+            for weight, old in zip(weights, saved, strict=True):
+                weight.copy_(old)
+
+    if ropes:
+        with ExitStack() as hooks, student.before_attention(improve):
+            for rope in ropes:
+                hooks.enter_context(rope.register_forward_pre_hook(lambda *call: rotations.append(call)))
+            student.record(batch)
+
+
+def _rearrange(
+    present: Map, target: Map, rope: RotaryEmbedding, q: Tensor, k: Tensor, positions: Tensor
+) -> None:
+    q_tokens, k_tokens = (target.real_tokens(x.transpose(1, 2).flatten(2)).float() for x in (q, k))
+    q_source, k_source = _source(q_tokens, present, target), _source(k_tokens, present, target)
+    if q_source is None or k_source is None:
+        return
+    q, k, width, group = q.float(), k.float(), q.shape[-1], q.shape[1] // k.shape[1]
+
+    def scores_of(q: Tensor, k: Tensor) -> Tensor:
+        q, k = rope.forward(q, k, positions)
+        return products(q[:, :, target.rows], k)
+
+    # A constant in k changes no unrotated score, so it need not be kept.
+    k_mean = k_tokens.mean(0) * (k_source.projection.bias is not None)
+    pairs, speeds = (each.to(q.device) for each in _pairs(rope))
+    q_basis, k_basis = _bases(
+        q_tokens[1:].view(-1, k.shape[1], group, width).transpose(0, 1).flatten(1, 2),
+        (k_tokens - k_mean)[1:].view(-1, k.shape[1], width).transpose(0, 1),
+    )
+    order = speeds.argsort(stable=True).argsort()
+    is_cleared = torch.zeros_like(speeds).index_fill(0, pairs.flatten(), 1)
+    q_basis = q_basis[..., order].repeat_interleave(group, 0) * (1 - is_cleared)
+    k_basis = k_basis[..., order] * (1 - is_cleared)
+    k_mean = k_mean.view(-1, 1, width)
+
+    scale = _scale(present.scores(), scores_of(q, k))
+    goal = target.scores().log_softmax(-1)[..., : k.shape[2]]
+    content = (scale * scores_of(q @ q_basis, (k - k_mean) @ k_basis)).where(goal > MASKED / 2, MASKED)
+    q_constant = q.new_zeros(q.shape[1], 1, width, requires_grad=True)
+    k_constant = is_cleared * 0.5**0.5
+    solver = torch.optim.LBFGS([q_constant], max_iter=30, line_search_fn="strong_wolfe")
+
+    def loss() -> Any:
+        by_distance = scores_of(q_constant.expand_as(q), k_constant.expand_as(k))
+        total = q.shape[1] * target.divergence(content + by_distance, goal) + 1e-3 * q_constant.square().sum()
+        (q_constant.grad,) = torch.autograd.grad(total, q_constant)
+        return total.detach()
+
+    solver.step(loss)
+    # Equal lengths in q and k make the score least sensitive to later changes of either.
+    q_constant, lengths = q_constant / scale, torch.ones_like(k_mean)
+    squares = q_constant[..., pairs].square().sum(-2, keepdim=True)
+    lengths[..., pairs] = squares.unflatten(0, (-1, group)).mean(1).pow(0.25).clamp(min=1e-3)
+    _rewrite(q_source, target, q_basis, q_constant / lengths.repeat_interleave(group, 0))
+    _rewrite(k_source, target, k_basis, k_constant * lengths - k_mean @ k_basis)
+
+
+def _source(channels: Tensor, present: Map, target: Map) -> _Source | None:
+    """Found by value, so the projection may be fused, and its heads laid out in any way."""
+    channels = channels[:256] - channels[:256].mean(0)
+    for projection in present.projections:
+        outputs = target.real_tokens(projection.y)[:256].float()  # type: ignore[arg-type]
+        if len(outputs) != len(channels) or not projection.weight.requires_grad:
+            continue
+        outputs = outputs - outputs.mean(0)
+        cosines, columns = (
+            nn.functional.normalize(channels, dim=0).T @ nn.functional.normalize(outputs, dim=0)
+        ).max(1)
+        if cosines.median() > 0.98 and len(columns.unique()) == len(columns):
+            return _Source(projection, columns, channels.norm() / outputs[:, columns].norm())
+    return None
+
+
+def _pairs(rope: RotaryEmbedding) -> tuple[Tensor, Tensor]:
+    """The channels to clear, (2, pairs), and each channel's frequency. Of a wide rotation, a spread is cleared."""
+    channels = torch.arange(rope.rotary_dim) + rope.rotary_start
+    pairs = channels.view(-1, 2).T if rope.interleaved else channels.view(2, -1)
+    speeds = torch.zeros(rope.head_dim, dtype=torch.float32)
+    speeds[pairs] = rope.frequencies().abs().reshape(-1, pairs.shape[1]).amax(0).to(speeds)
+    return pairs[:, :: max(rope.rotary_dim // fitted_rotary_dim(rope.head_dim, rope.num_axes), 1)], speeds
+
+
+def _bases(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    """For (heads, tokens, width): matrices that keep q.k, and put the channels that add most to it first."""
+    roots = []
+    for x in (q, k):
+        moments = (x.mT @ x / x.shape[1]).cpu().double()
+        ridge = 1e-4 * moments.diagonal(0, -2, -1).mean(-1, keepdim=True) + 1e-12
+        roots.append(torch.linalg.cholesky(moments + ridge[..., None] * torch.eye(x.shape[-1], device="cpu")))
+    left, values, right = torch.linalg.svd(roots[0].mT @ roots[1])
+    q_basis, k_basis = (
+        (torch.linalg.solve(root.mT, vectors) * values[:, None].sqrt()).to(q)
+        for root, vectors in zip(roots, (left, right.mT), strict=True)
+    )
+    return q_basis, k_basis
+
+
+def _scale(scores: Tensor, unscaled: Tensor) -> Tensor:
+    """What the layer multiplies q.k by. Differences between neighbouring keys leave any offset out."""
+    scores = scores[..., : unscaled.shape[-1]]
+    visible = scores[..., 1:].minimum(scores[..., :-1]) > MASKED / 2
+    scores, unscaled = scores.diff()[visible], unscaled.diff()[visible]
+    return scores @ unscaled / (unscaled @ unscaled)
+
+
+def _rewrite(source: _Source, target: Map, basis: Tensor, constant: Tensor) -> None:
+    """Make the projection give `old @ basis + constant` in each head."""
+    projection, columns = source.projection, source.columns
+    weight, constant = projection.by_input(projection.weight), constant.flatten() / source.factor
+
+    def transformed(matrix: Tensor) -> Tensor:
+        return (
+            (matrix[:, columns].float().unflatten(1, (len(basis), -1)).transpose(0, 1) @ basis)
+            .transpose(0, 1)
+            .flatten(1)
+        )
+
+    new = transformed(weight)
+    if projection.bias is not None:
+        projection.bias[columns] = (transformed(projection.bias[None])[0] + constant).to(projection.bias)
+    else:  # some direction of the input is nearly constant, and serves as a bias
+        x = target.real_tokens(projection.x).float()
+        moments = x.T @ x / len(x)
+        moments.diagonal().add_(0.1 * moments.diagonal().mean())
+        direction = torch.linalg.solve(moments, x.mean(0))
+        new += (direction / (x.mean(0) @ direction))[:, None] * constant
+    weight[:, columns] = new.to(weight)
