@@ -1,5 +1,7 @@
 """Independent answers: the formulas in float64, written with complex numbers and whole score matrices."""
 
+import math
+
 import torch
 
 import torch_rope as tr
@@ -40,6 +42,54 @@ def assert_exact(actual, expected, steps=0.5):
     atol = 1e-13 if actual.dtype is torch.float64 else 2e-6
     rtol = STEP.get(actual.dtype, 0) * steps
     torch.testing.assert_close(actual.cpu().double(), expected, atol=atol, rtol=rtol)
+
+
+def zoned_attention(
+    q, k, v, positions, visible, rotate, trained_length, scale, softcap=None, sinks=None, length=None
+):
+    """`Zoned` with its default constants, for unrotated (batch, heads, seq, width) tensors.
+
+    The queries are the last keys. `positions` is (batch or 1, keys), and `visible`, which holds causality too,
+    broadcasts to (batch, heads, queries, keys). `rotate(x, positions)` turns (batch, heads, seq, width) by
+    fractional positions, (batch, seq).
+    """
+    q, k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (q, k, v))
+    trained, (batch, heads, queries, _) = trained_length, q.shape
+    keys = positions.double().expand(batch, -1)[:, None, None]
+    own = keys[..., -queries:].mT
+
+    def squeezed(position):
+        scaled = torch.log(1 + 2 * position.clamp(min=0) / trained)
+        return 0.7 * trained * scaled / math.log(1 + 2 * (length or 4 * trained) / trained)
+
+    count = (own + 1).clamp(min=trained)
+    window = torch.ceil((trained**3 / (2 * count**2)).clamp(min=trained / 16))
+    far = ((own - keys).abs() >= window) & (torch.maximum(own, keys) >= trained)
+    after = far & (keys > own)
+    first = far & ~after & (keys < 4)
+    before = far & ~after & ~first
+    distance = (own - keys).where(~first, trained - 1 - squeezed(keys))
+    distance = distance.where(~before, window + squeezed(own - window) - squeezed(keys))
+    distance = distance.where(~after, -(window + squeezed(keys) - squeezed(own + window)))
+
+    # Each query stays at position 0, and gets its own copy of the keys.
+    turned = rotate(k.repeat(1, 1, queries, 1), -distance.flatten(1)).unflatten(2, (queries, -1))
+    scores = (rotate(q, 0 * own.flatten(1))[:, :, :, None] * turned).sum(-1) * scale
+    scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
+    g = torch.log(count / trained)
+    weights, power = torch.exp(scores - 1.2 * g * first) * visible, 1 + 0.4 * g
+    for side in (before, after):
+        sharp = torch.exp(power * scores) * visible * side
+        total = sharp.sum(-1, keepdim=True)
+        total = total.where(total > 0, 1)
+        weights = weights.where(~side, sharp / total * total ** (1 / power) * torch.exp(-0.6 * g))
+    total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.double().exp()[:, None, None])
+    return weights / total.where(total > 0, 1) @ v
+
+
+def rotation_of(rope):
+    options = {"interleaved": rope.interleaved, "start": rope.rotary_start, "factor": rope.attention_factor}
+    return lambda x, positions: rotate(x, positions, rope.frequencies(), **options)
 
 
 def pair_scores(encoding, q, k, positions):
@@ -92,14 +142,20 @@ def attention(block, x, positions=None, allowed=None):
     if block.q_norm is not None:
         q, k = rms_norm(q, block.q_norm), rms_norm(k, block.k_norm)
     k, v = (t.repeat_interleave(len(q) // len(t), 0) for t in (k, v))
-    scores, bias = pair_scores(block.encoding, q, k, positions)
-    scores = scores * block.head_dim**-0.5 * getattr(block.encoding, "softmax_scale_factor", 1) + bias
+    scale = block.head_dim**-0.5 * getattr(block.encoding, "softmax_scale_factor", 1)
     gap = slots[:, None] - slots[None]
     hidden = ((gap < 0) & block.causal) | (gap.abs() >= (block.sliding_window or len(x)))
     if allowed is not None:
         hidden = hidden | ~allowed
-    weights = scores.masked_fill(hidden, -torch.inf).softmax(-1).nan_to_num()
-    return block.o_proj((weights @ v).transpose(0, 1).flatten(1))
+    if isinstance(zoned := block.encoding, tr.Zoned):
+        settings = rotation_of(zoned.rope), zoned.trained_length, scale
+        out = zoned_attention(
+            q[None], k[None], v[None], positions[None], ~hidden, *settings, length=zoned.length
+        )[0]
+    else:
+        scores, bias = pair_scores(block.encoding, q, k, positions)
+        out = (scores * scale + bias).masked_fill(hidden, -torch.inf).softmax(-1).nan_to_num() @ v
+    return block.o_proj(out.transpose(0, 1).flatten(1))
 
 
 # For attention of width 32 with 4 heads of 8.
@@ -120,6 +176,7 @@ ENCODINGS = {
     "xpos": lambda: tr.XPos(8, scale_base=16),
     "rectified": lambda: tr.Rectified(tr.RotaryEmbedding(8), 3),
     "leaky": lambda: tr.Rectified(tr.RotaryEmbedding(8, scaling=scaling.YaRN(2, 8)), 4, group=3, start=7),
+    "zoned": lambda: tr.Zoned(tr.RotaryEmbedding(8), 7, 40),
 }
 CAUSAL_ONLY = ("xpos", "rectified", "leaky")
 

@@ -17,6 +17,7 @@ from torch_rope.encodings import (
     SinusoidalEmbedding,
     T5Bias,
     XPos,
+    Zoned,
     apply_rotary,
 )
 from torch_rope.rotation import backend_for, use_backend
@@ -42,6 +43,7 @@ __all__ = [
     "T5Bias",
     "Transformer",
     "XPos",
+    "Zoned",
     "apply_rotary",
     "backend_for",
     "cache_info",

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import torch_rope as tr
-from torch_rope import Attention, Rectified, RotaryEmbedding, SinusoidalEmbedding, from_config
+from torch_rope import Attention, Rectified, RotaryEmbedding, SinusoidalEmbedding, Zoned, from_config
 from torch_rope.cli import main
 from torch_rope.config import describe
-from torch_rope.config.record import encoding_from_dict
+from torch_rope.config.record import encoding_from_dict, settings_of
 from torch_rope.scaling import NTK, Linear, YaRN
 
 MODELS = Path(__file__).parents[1] / "released" / "0.2.0" / "models"
@@ -93,6 +93,10 @@ def test_overrides_beat_the_record():
         (1, "version 1"),
         ({"version": 1, "context": {"method": "newer"}}, "'newer'.*upgrade"),
         ({"version": 1, "context": {"method": "rectified"}}, "no window"),
+        (
+            {"version": 1, "context": {"method": "zoned", "trained_length": 8}},
+            "describe an extension: it has no",
+        ),
         ({"version": 1, "encoding": {"kind": "newer"}}, "kind='newer'"),
         ({"version": 1, "encoding": {"kind": "rotary", "head_dim": 8, "other": 1}}, "other"),
         ({"version": 1, "encoding": {"kind": "rotary", "head_dim": 8, "scaling": {"rule": "eval"}}}, "rule"),
@@ -136,7 +140,7 @@ def test_layers_with_a_short_window_stay_plain(tmp_path):
     model.save_pretrained(tmp_path)
     for source in (model.config, tmp_path):
         kinds = [type(from_config(source, layer=layer)) for layer in range(4)]
-        assert kinds == [Rectified, Rectified, RotaryEmbedding, RotaryEmbedding]
+        assert kinds == [Zoned, Zoned, RotaryEmbedding, RotaryEmbedding]
 
 
 def test_layers_without_positions_stay_so():
@@ -147,7 +151,8 @@ def test_layers_without_positions_stay_so():
 CHANGES = {
     "swapped": lambda model: tr.swap(model, RotaryEmbedding(8, 50.0, scaling=Linear(2.0))),
     "re-paired": lambda model: tr.swap(model, RotaryEmbedding(8, 50.0, rotary_dim=4, interleaved=True)),
-    "rectified": lambda model: tr.extend_context(model, 32),
+    "zoned": lambda model: tr.extend_context(model, 32),
+    "rectified": lambda model: tr.extend_context(model, 32, method="rectified"),
     "yarn": lambda model: tr.extend_context(model, 32, method="yarn"),
 }
 
@@ -158,11 +163,12 @@ def test_a_folder_that_was_just_saved(model_type, settings, change, tmp_path, ca
     CHANGES[change](model := small_model(model_type, **settings))
     model.save_pretrained(tmp_path)
     running, read = model.base_model.rotary_emb.exact_tables["all"].encoding, from_config(tmp_path)
-    if change == "rectified":
-        assert (read.window, read.start) == (4, 8)
+    wrapped = {"zoned": Zoned(running, 8, 32), "rectified": Rectified(running, 4, start=8)}
+    if change in wrapped:
+        assert (type(read), settings_of(read)) == (type(wrapped[change]), settings_of(wrapped[change]))
         read = read.rope
     assert (read.head_dim, read.interleaved) == (8, change == "re-paired")
     assert read.attention_factor == running.attention_factor
     assert torch.equal(read.frequencies(), running.frequencies())
     assert main(["inspect", str(tmp_path)]) == 0
-    assert ("rectified" if change == "rectified" else "rotary") in capsys.readouterr().out
+    assert (change if change in wrapped else "rotary") in capsys.readouterr().out

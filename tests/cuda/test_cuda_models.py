@@ -20,7 +20,8 @@ CHANGES = {
     "interleaved": lambda model: tr.swap(model, tr.RotaryEmbedding(8, interleaved=True)),
     "yarn": lambda model: tr.extend_context(model, 32, method="yarn"),
     "dynamic": lambda model: tr.extend_context(model, 32, method="dynamic"),
-    "rectified": lambda model: tr.extend_context(model, 32),
+    "zoned": lambda model: tr.extend_context(model, 32),
+    "rectified": lambda model: tr.extend_context(model, 32, method="rectified"),
 }
 
 
@@ -77,13 +78,13 @@ def test_a_padded_step_adds_no_wait(name):
 
 @pytest.mark.parametrize("prompt", [4, 7, 10])  # within the trained length, across it, and to a full cache
 @pytest.mark.parametrize(("padding", "static"), [(0, False), (3, False), (3, True)])
-def test_a_rectified_step_adds_no_wait(prompt, padding, static):
-    assert extra_waits(llama(), CHANGES["rectified"], prompt, padding=padding, static=static) == 0
+def test_a_zoned_step_adds_no_wait(prompt, padding, static):
+    assert extra_waits(llama(), CHANGES["zoned"], prompt, padding=padding, static=static) == 0
 
 
 @pytest.mark.parametrize("prompt", [4, 10])
-def test_a_rectified_step_with_a_float_mask_waits_once_a_layer(prompt):
-    assert extra_waits(llama("eager"), CHANGES["rectified"], prompt) == LAYERS
+def test_a_zoned_step_with_a_float_mask_waits_once_a_layer(prompt):
+    assert extra_waits(llama("eager"), CHANGES["zoned"], prompt) == LAYERS
 
 
 @pytest.mark.parametrize("kind", ["rotary", "sinusoidal"])

@@ -39,7 +39,8 @@ def learned_frequencies(model):
 
 
 CHANGES = {
-    "rectified": (short, lambda model: extend_context(model, 64)),
+    "zoned": (short, lambda model: extend_context(model, 64)),
+    "rectified": (short, lambda model: extend_context(model, 64, method="rectified")),
     "yarn": (lambda: short("qwen3"), lambda model: extend_context(model, 64, method="yarn")),
     "theta": (lambda: short("gpt_neox"), lambda model: swap(model, RotaryEmbedding(16, 50.0, rotary_dim=8))),
     "two changes": (
@@ -100,7 +101,7 @@ def test_our_loader_gives_the_model_and_those_of_peft_fail(name, order, tmp_path
         peft.PeftModel.from_pretrained(stock_class.from_pretrained(tmp_path / "base"), adapter)
 
 
-@pytest.mark.parametrize("name", ["rectified", "theta", "learned frequencies", "gpt2 longer table", "vit"])
+@pytest.mark.parametrize("name", ["zoned", "theta", "learned frequencies", "gpt2 longer table", "vit"])
 def test_the_adapter_loads_onto_the_saved_changed_base(name, tmp_path):
     model = base_model(name, tmp_path)
     CHANGES[name][1](model)
@@ -144,7 +145,7 @@ def test_other_kinds_of_adapter(config, order, tmp_path):
 
 @pytest.mark.parametrize("change_first", [False, True])
 def test_adapters_that_transformers_holds_by_itself(change_first, tmp_path):
-    model = base_model("rectified", tmp_path)
+    model = base_model("zoned", tmp_path)
     steps = [lambda: model.add_adapter(lora()), lambda: extend_context(model, 64)]
     for step in steps[::-1] if change_first else steps:
         step()
@@ -168,7 +169,7 @@ def test_named_adapters_copies_and_torch_files(tmp_path):
 
 
 def test_new_tokens_come_back(tmp_path):
-    model = base_model("rectified", tmp_path)
+    model = base_model("zoned", tmp_path)
     extend_context(model, 64)
     model.resize_token_embeddings(130, mean_resizing=False)
     model = peft.get_peft_model(model, lora()).eval()
@@ -194,7 +195,7 @@ def test_a_scaling_that_came_with_an_adapter_stays(tmp_path):
     "change", [patch, lambda model: (extend_context(model, 64), extend_context(model, 8))]
 )
 def test_an_adapter_of_an_unchanged_function_is_a_plain_one(change, tmp_path):
-    model = base_model("rectified", tmp_path)
+    model = base_model("zoned", tmp_path)
     change(model)
     model = peft.get_peft_model(model, lora(task_type="CAUSAL_LM")).eval()
     model.save_pretrained(tmp_path / "adapter")
@@ -212,7 +213,7 @@ def test_an_adapter_with_no_base_says_what_to_do(tmp_path):
 
 def test_trainer_saves_resumes_and_a_new_process_loads(tmp_path):
     def trained(resume=None):
-        model = base_model("rectified", tmp_path)
+        model = base_model("zoned", tmp_path)
         extend_context(model, 64)
         model = peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
         settings = {"max_steps": 4, "save_steps": 2, "learning_rate": 1e-2, "use_cpu": True}

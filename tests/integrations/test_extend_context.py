@@ -2,6 +2,7 @@ from pydoc_data.topics import topics
 
 import pytest
 import torch
+from context_checks import LENGTH, TRAINED, dense_output
 from tiny_models import (
     IS_V4,
     assert_close,
@@ -16,11 +17,10 @@ from tiny_models import (
     transformers,
 )
 
-from torch_rope import RotaryEmbedding
+from torch_rope import RotaryEmbedding, Zoned
 from torch_rope.integrations import extend_context, load_pretrained, swap, unpatch
 from torch_rope.integrations.perplexity import final_token_loss
 
-TRAINED, LENGTH = 16, 64
 LONG = torch.randint(3, 128, (2, 40), generator=torch.Generator().manual_seed(3))
 ORIGINAL = {"original_max_position_embeddings": 8}
 LLAMA3 = {"rope_type": "llama3", "factor": 2.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
@@ -44,13 +44,13 @@ def extended(model_type="llama", method=None, **settings):
         ("llama", {"attn_implementation": "eager"}),
         ("llama", {"rope_parameters": LLAMA3}),
         ("llama", {"rope_parameters": YARN}),
-        *((name, {}) for name in ("gpt_neox", "phi", "cohere", "qwen3", "granite")),
+        *((name, {}) for name in ("gpt_neox", "phi", "cohere", "qwen3", "granite", "gemma2", "deepseek_v3")),
     ],
 )
 def test_rectified_equals_the_stock_model_with_far_tokens_moved_to_the_window(model_type, settings):
     """With one layer, the last token's output depends on its own distances alone."""
     stock = short_model(model_type, num_hidden_layers=1, **settings)
-    model = extended(model_type, num_hidden_layers=1, **settings)
+    model = extended(model_type, "rectified", num_hidden_layers=1, **settings)
     tokens = LONG.repeat(1, 8)  # more than one block of queries
     ours = output(model, tokens)
     assert_close(ours[:, :TRAINED], output(stock, tokens[:, :TRAINED]))
@@ -69,7 +69,7 @@ def test_rectified_gradients_match_the_stock_model_with_moved_tokens():
 
     moved = torch.arange(40)[None].clamp(min=39 - TRAINED // 2)
     expected = gradients(short_model(num_hidden_layers=1), position_ids=moved)
-    assert_close(gradients(extended(num_hidden_layers=1)), expected)
+    assert_close(gradients(extended(method="rectified", num_hidden_layers=1)), expected)
 
 
 @pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}])
@@ -141,27 +141,44 @@ def custom_masks(length):
 
 
 @pytest.mark.parametrize(("model_type", "implementation"), FAMILIES)
-def test_any_mask_is_honoured_within_the_trained_length_and_refused_past_it(model_type, implementation):
+def test_any_mask_is_honoured_within_the_trained_length_and_any_but_a_bias_past_it(
+    model_type, implementation
+):
     stock = short_model(model_type, attn_implementation=implementation)
-    model, tokens = extended(model_type, attn_implementation=implementation), LONG[:1].repeat(1, 5)
+    model, tokens = extended(model_type, attn_implementation=implementation), LONG[:1]
     for mask in custom_masks(TRAINED):
         expected = output(stock, tokens[:, :TRAINED], attention_mask=mask)
         assert_close(output(model, tokens[:, :TRAINED], attention_mask=mask), expected)
-    for mask in custom_masks(200):
-        with pytest.raises(ValueError, match="another pattern"):
-            output(model, tokens, attention_mask=mask)
-    causal = additive(torch.ones(1, 4, 200, 200, dtype=torch.bool).tril())
+    *patterns, biased = custom_masks(40)
+    for mask in patterns:
+        assert_close(
+            output(model, tokens, attention_mask=mask), dense_output(stock, tokens, attention_mask=mask)
+        )
+    with pytest.raises(ValueError, match="adds a bias"):
+        output(model, tokens, attention_mask=biased)
+    causal = additive(torch.ones(1, 4, 40, 40, dtype=torch.bool).tril())
     assert_close(output(model, tokens, attention_mask=causal), output(model, tokens))
 
 
-def test_a_compiled_model_refuses_a_custom_mask():
-    model, tokens = extended(num_hidden_layers=1), LONG[:1]
+def test_a_mask_is_read_to_its_last_block(monkeypatch):
+    monkeypatch.setattr("torch_rope.integrations.masks._BLOCK_ELEMENTS", 120)
+    ahead, hole = custom_masks(40)[:2]
+    expected = dense_output(short_model(), LONG, attention_mask=hole)
+    assert_close(output(extended(), LONG, attention_mask=hole), expected)
+    with pytest.raises(ValueError, match="see later ones"):
+        output(extended(method="rectified"), LONG, attention_mask=ahead)
+
+
+@pytest.mark.parametrize(
+    ("method", "refused", "message"), [("zoned", 4, "a bias"), ("rectified", 0, "later ones")]
+)
+def test_a_compiled_model_honours_or_refuses_a_custom_mask(method, refused, message):
+    model, tokens, masks = extended(method=method, num_hidden_layers=1), LONG[:1], custom_masks(40)
     torch.compiler.reset()
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
-    causal = additive(torch.ones(1, 1, 40, 40, dtype=torch.bool).tril())
-    assert_close(output(compiled, tokens, attention_mask=causal), output(model, tokens))
-    with pytest.raises(RuntimeError, match="another pattern"):
-        output(compiled, tokens, attention_mask=custom_masks(40)[0])
+    assert_close(*(output(each, tokens, attention_mask=masks[1]) for each in (compiled, model)))
+    with pytest.raises(RuntimeError, match=message):
+        output(compiled, tokens, attention_mask=masks[refused])
 
 
 @pytest.mark.parametrize("place", ["config", "call", "layers"])
@@ -181,17 +198,21 @@ def test_causality_is_read_where_the_stock_model_reads_it(model_type, implementa
     ).abs().max() > 1e-2
     assert looks_ahead or IS_V4 or (place, implementation) == ("layers", "eager")
     if looks_ahead:
-        with pytest.raises(ValueError, match="is_causal=False"):
-            output(model, LONG, **call)
+        everything = torch.zeros(1, 1, 40, 40)
+        assert_close(output(model, LONG, **call), dense_output(stock, LONG, attention_mask=everything))
+        if place != "layers":
+            with pytest.raises(ValueError, match="is_causal=False"):
+                output(extended(model_type, "rectified", **settings), LONG, **call)
     else:
         assert_close(output(model, LONG, **call), output(extended(model_type), LONG))
 
 
-def test_packed_rows_are_honoured_or_refused():
-    short, long = ({"position_ids": torch.arange(40)[None] % n, "use_cache": False} for n in (10, 20))
-    assert_close(output(extended(), LONG[:1], **short), output(short_model(), LONG[:1], **short))
-    with pytest.raises(ValueError, match="packed documents"):
-        output(extended(), LONG[:1], **long)
+@pytest.mark.parametrize("method", ["zoned", "rectified"])
+@pytest.mark.parametrize("size", [10, 25])
+def test_each_packed_document_is_as_if_alone(method, size):
+    model = extended(method=method)
+    packed = output(model, LONG[:1], position_ids=torch.arange(40)[None] % size, use_cache=False)
+    assert_close(packed, torch.cat([output(model, each) for each in LONG[:1].split(size, 1)], 1))
 
 
 def test_attention_weights_are_given_or_refused():
@@ -206,8 +227,8 @@ def test_attention_weights_are_given_or_refused():
 def test_a_refused_call_leaves_the_cache_as_it_was():
     model = extended()
     cache = model(LONG[:, :30]).past_key_values
-    with pytest.raises(ValueError, match="another pattern"):
-        output(model, LONG[:, 30:], past_key_values=cache, attention_mask=torch.zeros(2, 1, 10, 40))
+    with pytest.raises(ValueError, match="adds a bias"):
+        output(model, LONG[:, 30:], past_key_values=cache, attention_mask=torch.ones(2, 1, 10, 40))
     assert_close(output(model, LONG[:, 30:], past_key_values=cache), output(model, LONG)[:, 30:])
 
 
@@ -228,7 +249,7 @@ def test_prefix_tuning_is_refused_in_words_and_the_advice_works():
 
 
 @pytest.mark.parametrize("edit", ["in place", "new tables", "positions"])
-def test_rectified_attention_refuses_tables_that_a_hook_changed(edit):
+def test_an_extended_layer_refuses_tables_that_a_hook_changed(edit):
     model = extended()
     rotary, expected = model.model.rotary_emb, output(model, LONG)
     with rotary.register_forward_hook(lambda module, args, tables: tuple(each.clone() for each in tables)):
@@ -263,8 +284,9 @@ def test_a_saved_scaling_belongs_to_the_model(method, load, tmp_path):
         assert_close(output(loaded, LONG), expected)
 
 
-def test_training_with_saved_rectified_attention_keeps_it(tmp_path):
-    model = extended()
+@pytest.mark.parametrize("method", ["zoned", "rectified"])
+def test_training_with_saved_far_keys_keeps_them(method, tmp_path):
+    model = extended(method=method)
     model.save_pretrained(tmp_path)
     loaded = load_pretrained(tmp_path)
     with pytest.raises(ValueError, match="would remove that"):
@@ -273,7 +295,21 @@ def test_training_with_saved_rectified_attention_keeps_it(tmp_path):
     assert torch.equal(output(loaded, LONG), output(model, LONG))
 
 
-@pytest.mark.parametrize("method", ["rectified", "yarn", "dynamic"])
+@pytest.mark.parametrize("as_adapter", [False, True])
+def test_later_defaults_leave_a_saved_model_as_it_was(as_adapter, tmp_path, monkeypatch):
+    short_model().save_pretrained(tmp_path / "base")
+    extend_context(model := load_pretrained(tmp_path / "base"), LENGTH)
+    expected = output(model, LONG)
+    if as_adapter:
+        peft = pytest.importorskip("peft")
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2))
+    model.save_pretrained(tmp_path / "saved")
+    monkeypatch.setitem(Zoned.__init__.__kwdefaults__, "first_tokens", 1)
+    assert_differ(output(extended(), LONG), expected)
+    assert_close(output(load_pretrained(tmp_path / "saved"), LONG), expected, 1e-6)
+
+
+@pytest.mark.parametrize("method", ["zoned", "yarn", "dynamic"])
 def test_a_swap_says_that_the_extension_went(method):
     model = extended(method=method)
     expected = output(model, LONG)
@@ -338,7 +374,7 @@ def test_what_is_not_native_loads_only_here(model_type, first, method, tmp_path)
     assert torch.equal(output(loaded, LONG), output(model, LONG))
     assert loaded.config.torch_rope == model.config.torch_rope
     assert loaded.config.max_position_embeddings == (TRAINED if method == "dynamic" else LENGTH)
-    extend_context(loaded, TRAINED)  # takes off rectified attention, but no scaling that was saved
+    extend_context(loaded, TRAINED)  # takes off zoned attention, but no scaling that was saved
     assert_close(output(loaded, LONG), output(model, LONG) if method else before)
 
 
@@ -354,7 +390,7 @@ def test_layers_that_view_their_output_and_configs_that_declare_theta(model_type
 
 def test_a_second_call_replaces_the_first():
     model = short_model()
-    for method in ("ntk", "ntk", "rectified", "rectified", "dynamic", "yarn", "linear"):
+    for method in ("ntk", "ntk", "zoned", "rectified", "zoned", "dynamic", "yarn", "linear"):
         extend_context(model, 2 * LENGTH, method=method)
         extend_context(model, LENGTH, method=method)
         assert torch.equal(output(model, LONG), output(extended(method=method), LONG))
@@ -372,10 +408,6 @@ def test_a_second_call_replaces_the_first():
         (lambda: torch.nn.MultiheadAttention(8, 2), {}, "0 transformers models"),
         (lambda: short_model(rope_parameters=LLAMA3), {"method": "yarn"}, "scales plain frequencies"),
         (lambda: short_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), {}, "on the length"),
-        (lambda: short_model("gemma3_text"), {"method": "yarn"}, "settings of their own"),
-        (lambda: short_model("gemma2"), {}, "softcap"),
-        (lambda: short_model("deepseek_v3"), {}, "not simply rotated"),
-        (lambda: short_model("mistral", sliding_window=32), {}, "lies between"),
     ],
 )
 def test_a_refused_model_is_left_as_it_was(build, options, message):

@@ -25,7 +25,7 @@ from torch_rope.integrations import extend_context, load_pretrained, patch, swap
 CHANGES = {
     "patched": (causal_lm, patch),
     "interleaved": (causal_lm, lambda model: swap(model, RotaryEmbedding(16, interleaved=True))),
-    "rectified": (lambda: causal_lm(max_position_embeddings=8), lambda model: extend_context(model, 64)),
+    "zoned": (lambda: causal_lm(max_position_embeddings=8), lambda model: extend_context(model, 64)),
     "gpt2": (gpt2, lambda model: swap(model, "rotary")),
     "bert": (
         lambda: encoder(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0),
@@ -127,7 +127,7 @@ def test_lora_trains_merges_and_reloads(name, adapter_first, tmp_path):
     assert_close(output(load_pretrained(tmp_path)), trained)
 
 
-@pytest.mark.parametrize("name", ["patched", "rectified", "gpt2", "vit"])
+@pytest.mark.parametrize("name", ["patched", "zoned", "gpt2", "vit"])
 def test_trainer_trains_saves_and_resumes(name, tmp_path):
     pytest.importorskip("accelerate")
     data = [{"input_ids": row, "labels": row} for row in TOKENS]

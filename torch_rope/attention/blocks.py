@@ -12,6 +12,7 @@ from torch_rope.attention.padding import padding_last, reorder
 from torch_rope.attention.scores import attend_block
 from torch_rope.attention.sdpa import aligns_lower_right, sdpa
 from torch_rope.attention.visibility import Visibility
+from torch_rope.attention.zones import SoftmaxOptions
 from torch_rope.encodings import PositionEncoding
 
 _MAX_SAVED_SCORES = 2**26  # past this, blocks are recomputed in the backward pass
@@ -30,6 +31,7 @@ def attend_in_blocks(
     encoding: PositionEncoding | None,
     scale: float,
     dropout: float,
+    options: SoftmaxOptions,
 ) -> Tensor:
     """A traced graph cannot loop over a length that changes, so there all queries are one block."""
     queries, keys, block = q.shape[2], k.shape[2], block_size(q)
@@ -39,14 +41,14 @@ def attend_in_blocks(
     if _can_move_padding(q, k, visibility, encoding):
         visibility, order, places = padding_last(visibility, q.shape[0])
         q, k, v = [reorder(x, order) for x in (q, k, v)]
-        return reorder(attend_in_blocks(q, k, v, visibility, encoding, scale, dropout), places)
+        return reorder(attend_in_blocks(q, k, v, visibility, encoding, scale, dropout, options), places)
     if is_eager() and encoding is not None and visibility.positions is not None:
         most = encoding.queries_per_block(visibility.positions[:, keys - queries :], block)
         block = most if most < block or _needs_no_mask(q, k, visibility) else block
     if not is_eager() or queries <= block or (encoding is None and _needs_no_mask(q, k, visibility)):
-        return attend_block(q, k, v, visibility, keys - queries, encoding, scale, dropout)
+        return attend_block(q, k, v, visibility, keys - queries, encoding, scale, dropout, options)
     if visibility.documents is None or not can_wait_for(visibility.documents):
-        return _attend_block_by_block(q, k, v, visibility, encoding, scale, dropout, block)
+        return _attend_block_by_block(q, k, v, visibility, encoding, scale, dropout, options, block)
     spans = _group_documents(visibility.documents[0], max(block // 2, 1))
     sizes = [stop - start for start, stop, _ in spans]
     outs = []
@@ -56,7 +58,7 @@ def attend_in_blocks(
         part = (visibility if several else visibility._replace(documents=None)).narrow(
             start, stop, slice(start, stop)
         )
-        outs.append(attend_in_blocks(qkv[0], qkv[1], qkv[2], part, encoding, scale, dropout))
+        outs.append(attend_in_blocks(qkv[0], qkv[1], qkv[2], part, encoding, scale, dropout, options))
     return _join(outs)
 
 
@@ -99,6 +101,7 @@ def _attend_block_by_block(
     encoding: PositionEncoding | None,
     scale: float,
     dropout: float,
+    options: SoftmaxOptions,
     block: int,
 ) -> Tensor:
     queries, keys = q.shape[2], k.shape[2]
@@ -117,7 +120,7 @@ def _attend_block_by_block(
         stop = min(first + block + (0 if visibility.causal else reach), keys)
         rows = slice(first - (keys - queries), first - (keys - queries) + block)
         near = key_slice(start, stop), value_slice(start, stop), visibility.narrow(start, stop, rows)
-        outs.append(attend(piece, *near, first - start, encoding, scale, dropout))
+        outs.append(attend(piece, *near, first - start, encoding, scale, dropout, options))
     return _join(outs)
 
 

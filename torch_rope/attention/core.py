@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from torch_rope._core.compat import is_known, may_call_operators
-from torch_rope._core.dtensor import is_distributed
+from torch_rope._core.checks import check_number, summarize
+from torch_rope._core.compat import is_eager, is_known, may_call_operators
+from torch_rope._core.dtensor import is_distributed, spans, take
 from torch_rope.attention import operator, sharded
 from torch_rope.attention.blocks import attend_in_blocks, block_size
 from torch_rope.attention.visibility import Visibility
+from torch_rope.attention.zones import SoftmaxOptions
 from torch_rope.encodings import PositionEncoding
 
 
@@ -20,21 +22,45 @@ def attend(
     scale: float,
     encoding: PositionEncoding | None = None,
     dropout: float = 0.0,
+    *,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """softmax(scale * q.k) v for (batch, heads, seq, head_dim) tensors, where the queries are the last keys.
 
     q and k come from `encoding.encode_qk`. An encoding that acts on the scores needs `visibility.positions`.
     The output at padding is finite, and means nothing.
+
+    An encoding with far keys takes two more options. With `softcap`, a score becomes softcap * tanh(score / softcap),
+    as in Gemma 2. `sinks`, (heads,), join each softmax as scores that have no value, as in GPT-OSS.
     """
     encoding = encoding if encoding is not None and encoding.acts_on_scores else None
+    options = _checked(softcap, sinks, q.shape[1], encoding)
     if not is_distributed(q):
-        return _attend_locally(q, k, v, visibility, scale, encoding, dropout, (), None)
+        return _attend_locally(q, k, v, visibility, scale, encoding, dropout, options, (), None)
     shards = sharded.by_row_and_head(q, k, v)
     visibility, parameters, first_head = sharded.for_shard(shards[0], visibility, encoding)
+    if sinks is not None:
+        options = SoftmaxOptions(softcap, take(sinks, {0: spans(shards[0])[1]}, shards[0]))
     out = _attend_locally(
-        *[x.to_local() for x in shards], visibility, scale, encoding, dropout, parameters, first_head
+        *[x.to_local() for x in shards], visibility, scale, encoding, dropout, options, parameters, first_head
     )  # type: ignore[call-arg]
     return sharded.from_local(out, shards[0], q)
+
+
+def _checked(
+    softcap: float | None, sinks: Tensor | None, heads: int, encoding: PositionEncoding | None
+) -> SoftmaxOptions:
+    if (softcap is not None or sinks is not None) and not (encoding is not None and encoding.has_far_keys):
+        raise ValueError(
+            f"{'sinks' if softcap is None else 'softcap'} was given, but only an encoding with far keys takes it; "
+            "pass a Zoned or a Rectified as the encoding"
+        )
+    if softcap is not None and is_eager():  # a traced one may be symbolic
+        check_number("softcap", softcap)
+    if sinks is not None and not (isinstance(sinks, Tensor) and sinks.shape == (heads,)):
+        raise ValueError(f"sinks is {summarize(sinks)}; expected one score for each head, ({heads},)")
+    return SoftmaxOptions(softcap, sinks)
 
 
 def _attend_locally(
@@ -45,6 +71,7 @@ def _attend_locally(
     scale: float,
     encoding: PositionEncoding | None,
     dropout: float,
+    options: SoftmaxOptions,
     parameters: Sequence[Tensor],
     first_head: int | None,
 ) -> Tensor:
@@ -53,21 +80,18 @@ def _attend_locally(
     if may_call_operators() and _needs_blocks(q, k, visibility, encoding) and operator.takes(encoding):
         if encoding is not None and first_head is None:
             parameters = list(encoding.parameters())
-        return operator.attend(q, k, v, visibility, scale, encoding, dropout, parameters, first_head)
+        return operator.attend(q, k, v, visibility, scale, encoding, dropout, options, parameters, first_head)
     if encoding is not None and first_head is not None:
         encoding = sharded.share_of(encoding, parameters, first_head)
-    return attend_in_blocks(q, k, v, visibility, encoding, scale, dropout)
+    return attend_in_blocks(q, k, v, visibility, encoding, scale, dropout, options)
 
 
 def _needs_blocks(q: Tensor, k: Tensor, visibility: Visibility, encoding: PositionEncoding | None) -> bool:
     """Whether a graph, which has no loops, might hold a mask or a bias that grows with the square of the length."""
-    if (
-        visibility.allowed is not None
-        or q.numel() == 0
-        or q.shape[2] == 1
-        or is_known(k.shape[2] <= block_size(q))
-    ):
+    if q.numel() == 0 or q.shape[2] == 1 or is_known(k.shape[2] <= block_size(q)):
         return False
+    if visibility.allowed is not None:  # the mask is square already, but zones would add scores for each head
+        return encoding is not None and encoding.has_far_keys
     if encoding is not None or visibility.documents is not None or visibility.window is not None:
         return True
     return (

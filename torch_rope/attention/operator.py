@@ -17,12 +17,13 @@ from torch_rope._core.handles import owner_of
 from torch_rope.attention.blocks import attend_in_blocks
 from torch_rope.attention.sharded import share_of
 from torch_rope.attention.visibility import Visibility
+from torch_rope.attention.zones import SoftmaxOptions
 from torch_rope.encodings import PositionEncoding
 
-# The inputs are q, k, v, the keys' positions and an encoding's parameters: all that can have a gradient.
+# The inputs are q, k, v, the keys' positions, an encoding's parameters and any sinks: all that can have a gradient.
 _ARGUMENTS = (
-    "Tensor[] inputs, Tensor? key_padding_mask, Tensor? documents, Tensor? encoding, Tensor? seed, "
-    "bool causal, int? window, int? first_head, float scale, float dropout"
+    "Tensor[] inputs, Tensor? key_padding_mask, Tensor? documents, Tensor? allowed, Tensor? encoding, Tensor? seed, "
+    "bool causal, int? window, int? first_head, float scale, float dropout, float? softcap, bool has_sinks"
 )
 
 
@@ -43,16 +44,31 @@ def attend(
     scale: float,
     encoding: PositionEncoding | None,
     dropout: float,
+    options: SoftmaxOptions,
     parameters: Sequence[Tensor],
     first_head: int | None,
 ) -> Tensor:
     """`attend_in_blocks`, with `parameters` in place of the encoding's own."""
     inputs = [q, k, v] if encoding is None else [q, k, v, visibility.positions, *parameters]
+    softcap, sinks = options
+    inputs = inputs if sinks is None else [*inputs, sinks]
     handle = None if encoding is None else encoding._handle
     seed = torch.randint(2**62, (), device=q.device) if dropout else None
-    causal, window, key_padding_mask, documents, _, _ = visibility
+    causal, window, key_padding_mask, documents, _, allowed = visibility
     out: Tensor = torch.ops.torch_rope.attend.default(
-        inputs, key_padding_mask, documents, handle, seed, causal, window, first_head, scale, dropout
+        inputs,
+        key_padding_mask,
+        documents,
+        allowed,
+        handle,
+        seed,
+        causal,
+        window,
+        first_head,
+        scale,
+        dropout,
+        softcap,
+        sinks is not None,
     )
     return out.transpose(1, 2)
 
@@ -61,6 +77,7 @@ def _attend(
     inputs: list[Tensor],
     key_padding_mask: Tensor | None,
     documents: Tensor | None,
+    allowed: Tensor | None,
     handle: Tensor | None,
     seed: Tensor | None,
     causal: bool,
@@ -68,13 +85,16 @@ def _attend(
     first_head: int | None,
     scale: float,
     dropout: float,
+    softcap: float | None,
+    has_sinks: bool,
 ) -> Tensor:
     """The result is (batch, seq, heads, width)."""
     q, k, v, *rest = inputs
+    options = SoftmaxOptions(softcap, rest.pop() if has_sinks else None)
     encoding = None if handle is None else share_of(owner_of(handle), rest[1:], first_head)
-    visibility = Visibility(causal, window, key_padding_mask, documents, rest[0] if rest else None)
+    visibility = Visibility(causal, window, key_padding_mask, documents, rest[0] if rest else None, allowed)
     with nullcontext() if seed is None else _seeded(int(seed), q.device):
-        return attend_in_blocks(q, k, v, visibility, encoding, scale, dropout).transpose(1, 2)
+        return attend_in_blocks(q, k, v, visibility, encoding, scale, dropout, options).transpose(1, 2)
 
 
 @custom_op("attend", f"({_ARGUMENTS}) -> Tensor", reads_values=True)
@@ -106,16 +126,16 @@ def _(grad: Tensor, wanted: list[bool], inputs: list[Tensor], *settings: Any) ->
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.wanted, ctx.numbers = [x.requires_grad for x in inputs[0]], inputs[5:]
-    ctx.save_for_backward(*inputs[0], *inputs[1:5])
+    ctx.wanted, ctx.numbers = [x.requires_grad for x in inputs[0]], inputs[6:]
+    ctx.save_for_backward(*inputs[0], *inputs[1:6])
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    *inputs, key_padding_mask, documents, handle, seed = ctx.saved_tensors
+    *inputs, key_padding_mask, documents, allowed, handle, seed = ctx.saved_tensors
     grads = iter(
-        _gradients(grad, ctx.wanted, inputs, key_padding_mask, documents, handle, seed, *ctx.numbers)
+        _gradients(grad, ctx.wanted, inputs, key_padding_mask, documents, allowed, handle, seed, *ctx.numbers)
     )
-    return [next(grads) if want else None for want in ctx.wanted], *[None] * 9
+    return [next(grads) if want else None for want in ctx.wanted], *[None] * 12
 
 
 _forward.register_autograd(_backward, setup_context=_save)

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from torch_rope._core.compat import has_hooks, is_readable
-from torch_rope.attention.rectified import attend_rectified
 from torch_rope.attention.sdpa import hide, sdpa
 from torch_rope.attention.visibility import Visibility, band
+from torch_rope.attention.zones import SoftmaxOptions, attend_zones
 from torch_rope.encodings import PositionEncoding
 
 _MIN_SLIDING_QUERIES = 96  # for fewer, the whole bias is built sooner
@@ -21,8 +21,11 @@ def attend_block(
     encoding: PositionEncoding | None,
     scale: float,
     dropout: float,
+    options: SoftmaxOptions,
 ) -> Tensor:
     """For the queries from key `first` on."""
+    if encoding is not None and encoding.has_far_keys:
+        return attend_zones(q, k, v, visibility, first, encoding, scale, dropout, options)
     if visibility.allowed is None:
         return _attend(q, k, v, visibility, first, encoding, scale, dropout)
     # A query that may see nothing gets zeros. Meanwhile it sees everything, since an empty softmax is NaN.
@@ -46,8 +49,6 @@ def _attend(
     queries, keys, bias = q.shape[2], k.shape[2], None
     if encoding is not None:
         assert visibility.positions is not None
-        if encoding.has_far_keys:
-            return attend_rectified(q, k, v, visibility, first, encoding, scale, dropout)
         if _is_worth_sliding(encoding, visibility, visibility.positions, queries):
             # Strides cannot be negative, so the queries go in last first.
             bias = _sliding_bias(q, k, visibility, first, encoding, scale)

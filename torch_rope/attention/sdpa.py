@@ -17,7 +17,7 @@ from torch_rope.attention.decode import attend_one
 from torch_rope.attention.visibility import band
 
 _MAX_FLASH_WIDTH = 256
-_HIDDEN = -1e30  # finite, so that a query with no key in one part gets no weight there, rather than NaN
+HIDDEN = -1e30  # finite, so that a query with no key in one part gets no weight there, rather than NaN
 
 
 def sdpa(
@@ -66,23 +66,37 @@ def aligns_lower_right(q: Tensor) -> bool:
 
 
 def sdpa_part(
-    q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float, dropout: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    visible: Tensor | None,
+    scale: float,
+    dropout: float,
+    softcap: float | None = None,
+    sharpness: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Attention over some of the keys, and the logsumexp of its scores, for `merge_parts`."""
-    dtype, heads, groups = compute_dtype(q.dtype), q.shape[1], k.shape[1]
-    mask = None if visible is None else torch.where(visible, q.new_zeros((), dtype=dtype), _HIDDEN)
-    if q.shape[2] == 1 and not dropout and (results := attend_one(q, k, v, mask, scale, True)):
-        return results
-    if heads != groups and (q.shape[2] == 1 or not CPU_FLASH_TAKES_GROUPS):
-        q, mask = _fold(q, mask, groups)
+    """Attention over some of the keys, and the logsumexp of its scores, for `merge_parts`.
+
+    `sharpness`, (batch or 1, 1, queries, 1), multiplies the scores once they are capped.
+    """
+    dtype, (_, heads, queries, width), groups = compute_dtype(q.dtype), q.shape, k.shape[1]
+    mask = None if visible is None else torch.where(visible, q.new_zeros((), dtype=dtype), HIDDEN)
     fused = q.is_cpu and is_eager() and are_plain((q, k, v)) and not needs_grad((q, k, v))
-    if cpu_flash_attention and fused and not dropout and v.shape[-1] == q.shape[-1]:
-        out, lse = cpu_flash_attention(q, k, v, attn_mask=mask, scale=scale)
-    else:
-        scores = scores_of(q, k, scale)
+    fits = v.shape[-1] == width or (v.shape[-1] < width and queries > 1)
+    if not (cpu_flash_attention and fused and fits) or dropout or softcap is not None:
+        scores = scores_of(q, k, scale, softcap)
+        scores = scores if sharpness is None else scores * sharpness.to(dtype)
         scores = scores if mask is None else scores + mask
-        out, lse = weighted_values(scores, v, dropout), scores.logsumexp(-1)
-    lse = lse.unsqueeze(-1)
+        return weighted_values(scores, v, dropout), scores.logsumexp(-1, keepdim=True)
+    if sharpness is not None:
+        q = (q * sharpness.to(dtype)).to(q.dtype)
+    if queries == 1 and (results := attend_one(q, k, v, mask, scale, True)):
+        return results
+    if heads != groups and (queries == 1 or not CPU_FLASH_TAKES_GROUPS):
+        q, mask = _fold(q, mask, groups)
+    padded = v if v.shape[-1] == width else F.pad(v, (0, width - v.shape[-1]))
+    out, lse = cpu_flash_attention(q, k, padded, attn_mask=mask, scale=scale)
+    out, lse = out[..., : v.shape[-1]], lse.unsqueeze(-1)
     return (out, lse) if q.shape[1] == heads else (_unfold(out, heads), _unfold(lse, heads))
 
 
@@ -90,10 +104,12 @@ def hide(scores: Tensor, visible: Tensor | None) -> Tensor:
     return scores if visible is None else torch.where(visible, scores, -torch.inf)
 
 
-def scores_of(q: Tensor, k: Tensor, scale: float) -> Tensor:
+def scores_of(q: Tensor, k: Tensor, scale: float, softcap: float | None = None) -> Tensor:
     """(batch, heads, queries, keys), in at least float32."""
     dtype = compute_dtype(q.dtype)
-    return _by_group(q.to(dtype) * scale, k.to(dtype).mT).to(dtype)  # autocast narrows a product
+    scale = scale if softcap is None else scale / softcap
+    scores = _by_group(q.to(dtype) * scale, k.to(dtype).mT).to(dtype)  # autocast narrows a product
+    return scores if softcap is None else scores.tanh() * softcap
 
 
 def weighted_values(scores: Tensor, v: Tensor, dropout: float) -> Tensor:
@@ -109,13 +125,13 @@ def _by_group(x: Tensor, shared: Tensor) -> Tensor:
     return _unfold(_fold(x, None, shared.shape[1])[0] @ shared, x.shape[1])
 
 
-def merge_parts(parts: list[tuple[Tensor, Tensor]]) -> Tensor:
-    """What one softmax over all the parts' keys would give."""
+def merge_parts(parts: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """What `sdpa_part` would give for all the parts' keys, though perhaps in a wider dtype."""
     (merged, lse), *rest = parts
     for out, part_lse in rest:
         merged = merged.to(lse.dtype).lerp(out.to(lse.dtype), (part_lse - lse).sigmoid())
         lse = lse.logaddexp(part_lse)
-    return merged.to(parts[0][0].dtype)
+    return merged, lse
 
 
 def _fold(q: Tensor, mask: Tensor | None, groups: int) -> tuple[Tensor, Tensor | None]:

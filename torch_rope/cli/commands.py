@@ -4,6 +4,8 @@ import json
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 from torch_rope import __version__
@@ -11,10 +13,11 @@ from torch_rope._core.checks import import_extra
 from torch_rope.cli.comparison import compare, default_settings, read_settings, with_whole_numbers
 from torch_rope.cli.demonstration import demo
 from torch_rope.cli.evaluation import perplexity
-from torch_rope.cli.figures import plot_losses
+from torch_rope.cli.figures import plot_losses, plot_recall
 from torch_rope.cli.files import check_picture_path, read_text
 from torch_rope.cli.inspection import format_inspection, inspect_config
 from torch_rope.cli.plotting import plot_config
+from torch_rope.cli.recollection import recall
 from torch_rope.cli.terminal import printable, table
 from torch_rope.config import presets
 from torch_rope.config.families import STACKS
@@ -87,23 +90,38 @@ def _compare(arguments: Namespace) -> None:
     text = None if arguments.text is None else read_text(arguments.text)
     result = compare(text, settings | dict(arguments.set), device=arguments.device, progress=True)
     title = f"Loss in nats per byte, on {result['scored_bytes']:,} held-out bytes"
-    _report(result, arguments, _by_length(title, result, "loss", ".3f"), "byte")
+    _report(result, arguments, _by_length(title, result, _formatted(result["loss"], ".3f")), plot_losses)
 
 
 def _perplexity(arguments: Namespace) -> None:
+    result = _measure_model(perplexity, arguments, "scored")
+    title = f"Perplexity of the same {result['scored_tokens']:,} tokens"
+    summary = _by_length(title, result, _formatted(result["perplexity"], ",.1f"))
+    _report(result, arguments, summary, partial(plot_losses, unit="token"))
+
+
+def _recall(arguments: Namespace) -> None:
+    result = _measure_model(recall, arguments, "facts", "seed")
+    rates, errors, perplexities = (result[key] for key in ("recall", "standard_error", "perplexity"))
+    cells = {
+        method: [
+            None if rate is None else f"{rate:.0%} +- {100 * error:.0f} ({text_perplexity:,.1f})"
+            for rate, error, text_perplexity in zip(row, errors[method], perplexities[method], strict=True)
+        ]
+        for method, row in rates.items()
+    }
+    asked = arguments.facts * arguments.passages
+    title = f"Recall of {asked:,} facts +- its standard error (and the text's perplexity)"
+    _report(result, arguments, _by_length(title, result, cells), plot_recall)
+
+
+def _measure_model(measure: Callable[..., dict[str, Any]], arguments: Namespace, *own: str) -> dict[str, Any]:
     _check_chart(arguments, arguments.text)
     text = None if arguments.text is None else read_text(arguments.text)
     if not sys.stderr.isatty():
         import_transformers().logging.disable_progress_bar()
-    names = ("lengths", "methods", "scored", "passages", "trained_length", "device", "revision", "subfolder")
-    result = perplexity(
-        arguments.model, text, progress=True, **{name: vars(arguments)[name] for name in names}
-    )
-    title = f"Perplexity of the same {result['scored_tokens']:,} tokens"
-    reasons = (f"{method}: {printable(reason)}" for method, reason in result["refused"].items())
-    _report(
-        result, arguments, "\n".join([_by_length(title, result, "perplexity", ",.1f"), *reasons]), "token"
-    )
+    names = ("lengths", "methods", "passages", "trained_length", "device", "revision", "subfolder", *own)
+    return measure(arguments.model, text, progress=True, **{name: vars(arguments)[name] for name in names})
 
 
 def _check_chart(arguments: Namespace, *inputs: str | None) -> None:
@@ -113,17 +131,25 @@ def _check_chart(arguments: Namespace, *inputs: str | None) -> None:
         check_picture_path(arguments.output, inputs)
 
 
-def _by_length(title: str, result: Mapping[str, Any], key: str, style: str) -> str:
+def _formatted(rows: Mapping[str, Sequence[float | None]], style: str) -> dict[str, list[str | None]]:
+    return {
+        name: [None if value is None else format(value, style) for value in row] for name, row in rows.items()
+    }
+
+
+def _by_length(title: str, result: Mapping[str, Any], cells: Mapping[str, Sequence[str | None]]) -> str:
     rows = [["length", *(f"{length:,}" for length in result["lengths"])]]
-    for name, values in result[key].items():
-        rows.append([name, *("unavailable" if value is None else format(value, style) for value in values)])
-    return f"{title}; trained on length {result['trained_length']:,}\n\n{table(rows, numbers_from=1)}"
+    rows += [[name, *(cell or "unavailable" for cell in row)] for name, row in cells.items()]
+    if result["trained_length"] is not None:
+        title += f"; trained on length {result['trained_length']:,}"
+    reasons = (f"{method}: {printable(reason)}" for method, reason in result.get("refused", {}).items())
+    return "\n".join([title, "", table(rows, numbers_from=1), *reasons])
 
 
-def _report(result: Mapping[str, Any], arguments: Namespace, summary: str, unit: str) -> None:
+def _report(result: Mapping[str, Any], arguments: Namespace, summary: str, draw: Callable[..., Path]) -> None:
     print(json.dumps(result) if arguments.json else summary, flush=True)
     if not arguments.no_plot:
-        print(f"Wrote {printable(plot_losses(result, arguments.output, unit=unit))}", file=sys.stderr)
+        print(f"Wrote {printable(draw(result, arguments.output))}", file=sys.stderr)
 
 
 class _Parser(ArgumentParser):
@@ -159,21 +185,31 @@ def _parser() -> ArgumentParser:
     _add_measurement(command, "compare.png")
 
     command = add("perplexity", _perplexity, "Measure a real model under each way of extending its context.")
-    command.add_argument(
-        "model", metavar="MODEL", help="a rotary causal language model: a folder or a Hub id"
-    )
+    _add_model(command, "a rotary causal language model", METHODS, passages=1)
+    command.add_argument("--scored", type=int, default=512, metavar="N", help="tokens scored (default: 512)")
+    _add_measurement(command, "perplexity.png")
+
+    command = add("recall", _recall, "Measure how many facts a real model recalls, as it is and extended.")
+    _add_model(command, "any causal language model", METHODS[:1], passages=4)
+    command.add_argument("--facts", type=int, default=12, metavar="N", help="in each passage (default: 12)")
+    command.add_argument("--seed", type=int, default=0, metavar="N", help="chooses the facts (default: 0)")
+    _add_measurement(command, "recall.png")
+    return parser
+
+
+def _add_model(command: ArgumentParser, kind: str, methods: Sequence[str], passages: int) -> None:
+    command.add_argument("model", metavar="MODEL", help=f"{kind}: a folder or a Hub id")
     command.add_argument(
         "--lengths", type=int, nargs="+", metavar="N", help="default: 1, 2 and 4 times its own"
     )
-    command.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS, help="default: all")
-    command.add_argument("--scored", type=int, default=512, metavar="N", help="tokens scored (default: 512)")
     command.add_argument(
-        "--passages", type=int, default=1, metavar="N", help="passages averaged (default: 1)"
+        "--methods", nargs="*", choices=METHODS, default=list(methods), help=f"default: {' '.join(methods)}"
+    )
+    command.add_argument(
+        "--passages", type=int, default=passages, metavar="N", help=f"passages read (default: {passages})"
     )
     command.add_argument("--trained-length", type=int, metavar="N", help="if the config claims another")
     _add_hub(command)
-    _add_measurement(command, "perplexity.png")
-    return parser
 
 
 def _add_source(command: ArgumentParser) -> None:

@@ -1,26 +1,21 @@
 """`torch-rope perplexity`: a real model's loss against length, under each way of extending it."""
 
 import math
-import os
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torch_rope._core.checks import check_int
 from torch_rope.cli import terminal
-from torch_rope.cli.files import FilePath, python_reference
+from torch_rope.cli.files import FilePath
+from torch_rope.cli.models import DEFAULT_MULTIPLES, check_plan, load_model, read_passages
 from torch_rope.cli.training import check_device
 from torch_rope.config.record import KEY, METHODS, read_record
 from torch_rope.config.source import Token
-from torch_rope.integrations import extend_context, load_pretrained
-from torch_rope.integrations.hf_compat import import_transformers
+from torch_rope.integrations import extend_context
 from torch_rope.integrations.perplexity import final_token_loss
-
-_DEFAULT_MULTIPLES = (1, 2, 4)
-_MOST_CHARACTERS_PER_TOKEN = 32
 
 
 def perplexity(
@@ -64,11 +59,8 @@ def perplexity(
         >>> perplexity("EleutherAI/pythia-70m", lengths=[2048], methods=["yarn"])["lengths"]  # doctest: +SKIP
         [2048]
     """
-    if unknown := [method for method in methods if method not in METHODS]:
-        raise ValueError(f"{unknown[0]!r} is not a method; choose from {', '.join(METHODS)}")
-    check_int("passages", passages)
-    lengths = sorted({check_int("a length", length, minimum=2) for length in lengths or ()})
-    loaded, tokenizer = _load(
+    lengths = check_plan(methods, lengths, passages)
+    loaded, tokenizer = load_model(
         model, check_device(device), revision=revision, subfolder=subfolder or "", token=token
     )
     # Extending to one token changes nothing, and refuses a model that is not rotary. A saved extension shows
@@ -76,9 +68,9 @@ def perplexity(
     if "context" not in read_record(getattr(loaded.config, KEY, None)):
         extend_context(loaded, 1, trained_length=trained_length)
     trained = trained_length or loaded.config.get_text_config().max_position_embeddings
-    lengths = lengths or [trained * multiple for multiple in _DEFAULT_MULTIPLES]
+    lengths = lengths or [trained * multiple for multiple in DEFAULT_MULTIPLES]
     check_int("scored", scored, maximum=lengths[0] - 1)
-    windows = _windows(tokenizer, python_reference() if text is None else text, lengths, passages)
+    windows = _windows(tokenizer, read_passages(tokenizer, text, lengths[-1], passages), lengths)
 
     loss: dict[str, list[Any]] = {}
     refused = {}
@@ -100,42 +92,12 @@ def perplexity(
     }
 
 
-def _load(source: FilePath, device: torch.device, **hub_options: Any) -> tuple[Any, Any]:
-    transformers, name = import_transformers(), os.path.expanduser(source)
-    dtype = torch.float32 if device.type == "cpu" else "auto"
-    try:
-        model, loading = load_pretrained(
-            name,
-            model_class=transformers.AutoModelForCausalLM,
-            dtype=dtype,
-            output_loading_info=True,
-            **hub_options,
-        )
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **hub_options)
-    except Exception as error:  # the Hub's client and the weight readers share no other base class
-        reason = str(error).strip().partition("\n")[0]
-        raise OSError(
-            f"cannot load {name!r} as a causal language model and its tokenizer: {reason}"
-        ) from error
-    if missing := sorted(loading["missing_keys"]):
-        raise ValueError(f"{name!r} lacks weights that a language model needs, such as {missing[0]}")
-    return model.to(device), tokenizer
-
-
-def _windows(tokenizer: Any, text: str, lengths: list[int], passages: int) -> list[Tensor]:
-    """For each length, (passages, length) tokens: the ends of the first passages of the text."""
-    needed = lengths[-1] * passages
-    tokens = tokenizer(text[: needed * _MOST_CHARACTERS_PER_TOKEN], verbose=False)["input_ids"]
-    if len(tokens) < needed:
-        raise ValueError(
-            f"the text gives {len(tokens):,} tokens, and length {lengths[-1]:,} with passages={passages} "
-            f"needs {needed:,}; give a longer text or shorter lengths"
-        )
-    rows = torch.tensor(tokens[:needed]).view(passages, -1)
+def _windows(tokenizer: Any, rows: Tensor, lengths: list[int]) -> list[Tensor]:
+    """For each length, (passages, length) tokens: the ends of the passages."""
     windows = [rows[:, -length:].clone() for length in lengths]
-    if tokens[0] == tokenizer.bos_token_id:  # such models do badly without it, at any length
+    if int(rows[0, 0]) == tokenizer.bos_token_id:  # such models do badly without it, at any length
         for window in windows:
-            window[:, 0] = tokens[0]
+            window[:, 0] = rows[0, 0]
     return windows
 
 

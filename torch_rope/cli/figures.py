@@ -1,5 +1,6 @@
-"""What all pictures share, and the chart of loss against length. matplotlib is imported on first use."""
+"""What all pictures share, and the charts of loss and recall. matplotlib is imported on first use."""
 
+import math
 import textwrap
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 BLUE, RED, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#777777"
 _COLOURS = (GREY, "#e69f00", "#000000", BLUE, "#56b4e9", RED, GREEN, "#cc79a7")
 _MARKERS = "osDv^PX*"
+_QUARTERS = ("0-25%", "25-50%", "50-75%", "75-100%")
+_MOST_PANELS_IN_A_ROW = 3
 
 
 def new_figure(width: float, height: float, title: str | None = None) -> "Figure":
@@ -81,3 +84,48 @@ def plot_losses(result: Mapping[str, Any], output: FilePath, *, unit: str = "byt
         panels[1].set_ylim(0.99 * low, 1.15 * low)
     figure.legend(handles=panels[0].lines, loc="outside right center", frameon=False)
     return save(figure, output)
+
+
+def plot_recall(result: Mapping[str, Any], output: FilePath) -> Path:
+    """Draw recall by depth and length, with a panel for each method. It needs matplotlib.
+
+    Args:
+        result: What `recall` returned.
+        output: The file to write. Its name ends in .png, .svg or .pdf.
+
+    Returns:
+        The path of the picture.
+
+    Examples:
+        >>> plot_recall(recall("HuggingFaceTB/SmolLM-135M"), "recall.png").name  # doctest: +SKIP
+        'recall.png'
+    """
+    lengths, trained = result["lengths"], result["trained_length"]
+    methods = [method for method, row in result["by_depth"].items() if any(row)] or ["none"]
+    columns = min(len(methods), _MOST_PANELS_IN_A_ROW)
+    rows = math.ceil(len(methods) / columns)
+    title = "Facts recalled, in percent" + (f"; trained on {trained:,} tokens" if trained else "")
+    figure = new_figure(max(6, 1 + columns * (0.4 + 0.65 * len(lengths))), 0.4 + 3 * rows, title)
+    for index, method in enumerate(methods):
+        axes = figure.add_subplot(rows, columns, index + 1)
+        by_length = zip(result["by_depth"][method], result["recall"][method], strict=True)
+        _draw_rates(axes, [[*(parts or [None] * len(_QUARTERS)), whole] for parts, whole in by_length])
+        axes.set_xticks(range(len(lengths)), [f"{length:,}" for length in lengths], fontsize=9)
+        is_first = index % columns == 0
+        axes.set_yticks(
+            range(len(_QUARTERS) + 1), [*_QUARTERS, "all"] if is_first else [""] * (len(_QUARTERS) + 1)
+        )
+        name = "stock" if method == "none" else printable(method)
+        label(axes, name, "length (tokens)", "depth of the fact in the text" if is_first else "")
+    return save(figure, output)
+
+
+def _draw_rates(axes: "Axes", columns: list[list[float | None]]) -> None:
+    """A cell for each rate, with the last row set apart."""
+    rates = [[math.nan if rate is None else rate for rate in row] for row in zip(*columns, strict=True)]
+    axes.imshow(rates, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+    axes.axhline(len(rates) - 1.5, color="white", linewidth=5)
+    for y, row in enumerate(rates):
+        for x, rate in enumerate(row):
+            text = "n/a" if math.isnan(rate) else f"{100 * rate:.0f}"
+            axes.text(x, y, text, ha="center", va="center", color="white" if rate > 0.6 else "black")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_rope.cli.terminal import printable, table
 from torch_rope.cli.waves import Waves, wavelengths, waves_of
+from torch_rope.config.build import FAR_KEY_CLASSES, ROTARY_KINDS
 from torch_rope.config.layers import attention_window
 from torch_rope.config.loader import describe_values, read_values
 from torch_rope.config.source import Source, Token, read_source
@@ -132,7 +133,7 @@ def _model_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
     if facts["max_length"]:
         yield "longest context", _text(facts["max_length"]), _ORIGINS[facts["origins"]["max_length"]]
     if facts["trained_length"] != facts["max_length"]:
-        origin = _ORIGINS["record"] if facts["kind"] == "rectified" else "scaling rule"
+        origin = _ORIGINS["record"] if facts["kind"] in FAR_KEY_CLASSES else "scaling rule"
         yield "trained length", _text(facts["trained_length"]), origin
 
 
@@ -166,7 +167,7 @@ def _layer_rows(layer: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
 
 def _setting_text(name: str, layer: dict[str, Any]) -> str:
     settings, value = layer["settings"], layer["settings"][name]
-    if name == "interleaved" and layer["kind"] in ("rotary", "rectified"):
+    if name == "interleaved" and layer["kind"] in ROTARY_KINDS:
         half = (settings.get("rotary_dim") or settings["head_dim"]) // 2
         return "true: channel 2i pairs with 2i + 1" if value else f"false: channel i pairs with i + {half}"
     if name == "grid":

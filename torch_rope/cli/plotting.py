@@ -16,6 +16,7 @@ from torch_rope.cli.files import FilePath, check_picture_path
 from torch_rope.cli.inspection import layer_title
 from torch_rope.cli.waves import Waves, wavelengths, waves_of
 from torch_rope.config import Description, Recipe, Source, describe
+from torch_rope.config.build import FAR_KEY_CLASSES, ROTARY_KINDS
 from torch_rope.encodings import ALiBi, T5Bias
 
 if TYPE_CHECKING:
@@ -54,13 +55,15 @@ def plot_config(
     description = describe(source, **options)
     rows = _rows(description, layer)
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else description.model_type
-    width = 12 if description.kind in ("rotary", "rectified", "sinusoidal") else 7
+    width = 12 if description.kind in (*ROTARY_KINDS, "sinusoidal") else 7
     figure = new_figure(width, 0.3 + 3.7 * len(rows), name)
     for row, (title, recipe) in zip(figure.subfigures(len(rows), squeeze=False)[:, 0], rows, strict=True):
         if recipe.kind == "rectified":
             title += ": rectified; from token {start:,} on, distances stop at {window:,}".format(
                 **recipe.settings
             )
+        elif recipe.kind == "zoned":
+            title += f": zoned from token {description.trained_length:,} on"
         row.suptitle(title, fontsize=10, color=GREY, parse_math=False, usetex=False)
         _draw(row, recipe, description)
     return save(figure, output)
@@ -86,8 +89,8 @@ def _draw(row: "SubFigure", recipe: Recipe, description: Description) -> None:
     if waves := waves_of(recipe, description):
         left, middle, right = row.subplots(1, 3)
         _draw_wavelengths(left, waves, description)
-        # A rectified layer never turns further than it does within the trained length.
-        reach = recipe.settings.get("start") or description.max_length
+        # An extended layer never turns further than it does within the trained length.
+        reach = description.trained_length if recipe.kind in FAR_KEY_CLASSES else description.max_length
         _draw_decay(middle, waves, reach or (_TABLE_POSITIONS if waves.grid_axes else _DEFAULT_REACH))
         _draw_table(right, waves)
     elif recipe.kind == "learned_grid":

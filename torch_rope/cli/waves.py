@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_rope.config import Description, Recipe
-from torch_rope.config.build import rotary_settings
+from torch_rope.config.build import ROTARY_KINDS, rotary_settings
 from torch_rope.encodings import RotaryEmbedding, SinusoidalEmbedding
 
 
@@ -32,7 +32,7 @@ class Waves:
 
 def waves_of(recipe: Recipe | None, description: Description) -> Waves | None:
     """None for an encoding that has no frequencies."""
-    if recipe is None or recipe.kind not in ("rotary", "rectified", "sinusoidal"):
+    if recipe is None or recipe.kind not in (*ROTARY_KINDS, "sinusoidal"):
         return None
     if recipe.kind == "sinusoidal":
         plain = SinusoidalEmbedding(**recipe.settings).frequencies()

@@ -3,7 +3,7 @@
 from typing import Any
 
 from torch_rope.attention import Attention, LatentAttention
-from torch_rope.config.build import build
+from torch_rope.config.build import ROTARY_KINDS, build
 from torch_rope.config.families import family_table
 from torch_rope.config.layers import FULL, SLIDING, has_window
 from torch_rope.config.loader import describe_values, read_values
@@ -73,7 +73,7 @@ def attention_from_config(
     return Attention(
         dim,
         heads,
-        encoding=build(recipe) if recipe and recipe.kind in ("rotary", "rectified") else None,
+        encoding=build(recipe) if recipe and recipe.kind in ROTARY_KINDS else None,
         num_kv_heads=heads
         if values.is_null("num_key_value_heads")
         else values.integer("num_key_value_heads", heads),

@@ -14,6 +14,7 @@ from torch_rope.encodings import (
     RotaryEmbedding,
     SinusoidalEmbedding,
     T5Bias,
+    Zoned,
 )
 
 CLASSES: dict[str, type[PositionEncoding]] = {
@@ -24,18 +25,23 @@ CLASSES: dict[str, type[PositionEncoding]] = {
     "alibi": ALiBi,
     "relative_bias": T5Bias,
 }
+# The methods of `extend_context` that wrap each layer's rotary encoding.
+FAR_KEY_CLASSES: dict[str, Any] = {"zoned": Zoned, "rectified": Rectified}
+ROTARY_KINDS = ("rotary", *FAR_KEY_CLASSES)
 
 
 def build(recipe: Recipe) -> PositionEncoding:
-    if recipe.kind == "rectified":
-        rope = RotaryEmbedding(**rotary_settings(recipe))
-        return Rectified(rope, recipe.settings["window"], start=recipe.settings["start"])
+    if recipe.kind in FAR_KEY_CLASSES:
+        inner = rotary_settings(recipe)
+        own = {name: value for name, value in recipe.settings.items() if name not in inner}
+        return FAR_KEY_CLASSES[recipe.kind](RotaryEmbedding(**inner), **own)  # type: ignore[no-any-return]
     return CLASSES[recipe.kind](**recipe.settings)
 
 
 def rotary_settings(recipe: Recipe) -> dict[str, Any]:
-    """The arguments of the `RotaryEmbedding` in a rotary or rectified recipe."""
-    return {name: value for name, value in recipe.settings.items() if name not in ("window", "start")}
+    """The arguments of the `RotaryEmbedding` in a recipe of one of the `ROTARY_KINDS`."""
+    outer = FAR_KEY_CLASSES[recipe.kind]._settings if recipe.kind in FAR_KEY_CLASSES else ()
+    return {name: value for name, value in recipe.settings.items() if name not in outer}
 
 
 def check_overrides(kind: str, overrides: Mapping[str, Any]) -> None:

@@ -13,8 +13,8 @@ class Recipe:
 
     Args:
         kind: The kind of encoding, as in `Description`.
-        settings: The arguments of its constructor. A "rectified" recipe has those of the `RotaryEmbedding`,
-            and `window` and `start` for the `Rectified` around it.
+        settings: The arguments of its constructor. A "zoned" or "rectified" recipe has those of the
+            `RotaryEmbedding`, and those of the `Zoned` or `Rectified` around it.
         origins: Who gave each setting: "file", "family", "record" (our own entry in the file), "override",
             or "derived" for one that follows from the others.
         notes: What the encoding does not cover, and how to build positions that are not plain.
@@ -58,7 +58,8 @@ class Description:
 
     Args:
         model_type: The family of the stack that was read, or its class in diffusers.
-        kind: "rotary", "rectified", "learned", "learned_grid", "sinusoidal", "alibi", "relative_bias" or "none".
+        kind: "rotary", "zoned", "rectified", "learned", "learned_grid", "sinusoidal", "alibi", "relative_bias"
+            or "none".
         depth: The number of layers. If it is None, they are all alike and `layers` has one entry.
         max_length: The longest context that the config claims.
         trained_length: The context before anything stretched it.

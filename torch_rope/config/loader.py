@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch_rope.config.additive import ADDITIVE_READERS
-from torch_rope.config.build import build, check_overrides
+from torch_rope.config.build import FAR_KEY_CLASSES, build, check_overrides
 from torch_rope.config.config_rules import CONFIG_RULES
 from torch_rope.config.description import Description, LayerDescription, Recipe
 from torch_rope.config.draft import Draft
@@ -12,7 +12,7 @@ from torch_rope.config.families import is_grid, select_stack
 from torch_rope.config.identify import check_format, check_unlisted
 from torch_rope.config.layer_rules import LAYER_RULES
 from torch_rope.config.layers import FULL, NEVER_ROTATED, LayerPlan, layer_types, plan_layers
-from torch_rope.config.record import is_rectified, recipe_from_dict, rectified_layer, reveal_theta
+from torch_rope.config.record import extended_layer, has_far_keys, recipe_from_dict, reveal_theta
 from torch_rope.config.rope_dict import gather_rope
 from torch_rope.config.rotary import rotary_recipe
 from torch_rope.config.source import Source, Token, read_source
@@ -150,12 +150,12 @@ def describe_values(values: Values, overrides: Mapping[str, Any]) -> Description
     else:
         _check_answerable(values, kind, overrides)
         layers = _stock_layers(values, kind, plans, overrides)
-    if is_rectified(values.record):
-        layers = [rectified_layer(layer, values) for layer in layers]
+    if has_far_keys(values.record):
+        layers = [extended_layer(layer, values) for layer in layers]
 
     recipes = [layer.recipe for layer in layers if layer.recipe]
     kinds = [recipe.kind for recipe in recipes] or ["none"]
-    kind = "rectified" if "rectified" in kinds else kinds[0]
+    kind = next((each for each in kinds if each in FAR_KEY_CLASSES), kinds[0])
     depth = len(types) if types else None
     return Description(values.model_type, kind, depth, *_lengths(values, kind, recipes), tuple(layers))
 
@@ -166,7 +166,7 @@ def _lengths(values: Values, kind: str, recipes: list[Recipe]) -> tuple[int | No
     longest = values.integer("max_position_embeddings") if known else None
     if kind == "learned":
         longest = recipes[0].settings["max_positions"]
-    starts = [recipe.settings.get("start") for recipe in recipes]
+    starts = [recipe.settings.get("start", recipe.settings.get("trained_length")) for recipe in recipes]
     originals = [getattr(recipe.settings.get("scaling"), "original_length", None) for recipe in recipes]
     return longest, next(filter(None, starts + originals), longest)
 

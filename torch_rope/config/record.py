@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from torch_rope import scaling
-from torch_rope.config.build import CLASSES, build, check_overrides
+from torch_rope.config.build import CLASSES, FAR_KEY_CLASSES, build, check_overrides
 from torch_rope.config.description import LayerDescription, Recipe, scaling_to_dict
 from torch_rope.config.layers import attention_window
 from torch_rope.config.values import Values, brief
@@ -23,7 +23,7 @@ _RULES: dict[str, Any] = {
     name: rule for name in scaling.__all__ if dataclasses.is_dataclass(rule := getattr(scaling, name))
 }
 _KINDS = {type(None): "none"} | {encoding: kind for kind, encoding in CLASSES.items()}
-METHODS = ("rectified", "yarn", "dynamic", "ntk", "linear")
+METHODS = (*FAR_KEY_CLASSES, "yarn", "dynamic", "ntk", "linear")
 _LEARNED_NOTE = "the frequencies are learned; these are the initial ones, and the checkpoint has the rest"
 
 
@@ -57,8 +57,22 @@ def record_for(record: Mapping[str, Any], stack: str) -> Mapping[str, Any]:
     return {} if is_tower else record
 
 
-def is_rectified(record: Mapping[str, Any]) -> bool:
-    return bool(record.get("context", {}).get("method") == "rectified")
+def has_far_keys(record: Mapping[str, Any]) -> bool:
+    return record.get("context", {}).get("method") in FAR_KEY_CLASSES
+
+
+def far_key_settings(context: Mapping[str, Any]) -> dict[str, Any]:
+    """From a record's `context`, the arguments of the encoding that wraps each layer's rope."""
+    values, wrapper = Values(context), FAR_KEY_CLASSES[context["method"]]
+    if context["method"] == "rectified":
+        return {"window": values.integer("window"), "start": values.integer("trained_length")}
+    settings = {"trained_length": values.integer("trained_length"), **values.mapping("constants")}
+    try:
+        if missing := [name for name in wrapper._settings if name not in settings]:
+            raise ValueError(f"it has no {missing[0]}")
+        return settings_of(wrapper(RotaryEmbedding(2), **settings))  # the constructor has the checks
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"the config's {KEY!r} entry does not describe an extension: {error}") from error
 
 
 def settings_of(encoding: Any) -> dict[str, Any]:
@@ -156,13 +170,14 @@ def reveal_theta(values: Values) -> None:
             values.stated[key] = {**values.mapping(key), **theta}
 
 
-def rectified_layer(layer: LayerDescription, values: Values) -> LayerDescription:
-    """The layer as `extend_context` left it. One that looks no further than the trained length is entry."""
-    context = Values(values.record["context"])
-    folding = {"window": context.integer("window"), "start": context.integer("trained_length")}
-    reach = attention_window(values, layer.type)
-    if layer.recipe is None or (reach and reach[0] <= folding["start"]):
+def extended_layer(layer: LayerDescription, values: Values) -> LayerDescription:
+    """The layer as `extend_context` left it. One that looks no further than the trained length is as it was."""
+    context = values.record["context"]
+    wrapping, reach = far_key_settings(context), attention_window(values, layer.type)
+    if layer.recipe is None or (reach and reach[0] <= context["trained_length"]):
         return layer
-    origins = layer.recipe.origins | dict.fromkeys(folding, "record")
-    recipe = Recipe("rectified", layer.recipe.settings | folding, origins, layer.recipe.notes)
+    # On text, all position axes are one.
+    settings = {name: value for name, value in layer.recipe.settings.items() if name != "axes"}
+    origins = layer.recipe.origins | dict.fromkeys(wrapping, "record")
+    recipe = Recipe(context["method"], settings | wrapping, origins, layer.recipe.notes)
     return dataclasses.replace(layer, recipe=recipe)

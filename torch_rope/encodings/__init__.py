@@ -9,6 +9,7 @@ from torch_rope.encodings.rectified import Rectified
 from torch_rope.encodings.rotary import RotaryEmbedding
 from torch_rope.encodings.sinusoidal import SinusoidalEmbedding
 from torch_rope.encodings.xpos import XPos
+from torch_rope.encodings.zoned import Zoned
 
 __all__ = [
     "ALiBi",
@@ -22,5 +23,6 @@ __all__ = [
     "SinusoidalEmbedding",
     "T5Bias",
     "XPos",
+    "Zoned",
     "apply_rotary",
 ]

@@ -41,7 +41,7 @@ class PositionEncoding(nn.Module):
 
     acts_on_input: ClassVar[bool] = False
     acts_on_scores: ClassVar[bool] = False
-    has_far_keys: ClassVar[bool] = False  # near and far keys are scored apart, through `Rectified`'s methods
+    has_far_keys: ClassVar[bool] = False  # keys are scored in zones, through `FarKeyRotary`'s methods
     stateless: ClassVar[bool] = False
     relative_bias: ClassVar[bool] = False
     # Tables are derived from these attributes, so assigning to one later would silently do nothing.

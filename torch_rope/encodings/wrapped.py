@@ -1,10 +1,18 @@
-"""The base of encodings that rotate q and k and then change the scores."""
+"""The bases of encodings that rotate q and k and then change the scores."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from torch_rope._core.inputs import Offset
+from torch_rope._core.compat import has_hooks
+from torch_rope._core.inputs import Offset, resolve_positions
 from torch_rope.encodings.base import PositionEncoding
 from torch_rope.encodings.rotary import RotaryEmbedding
+from torch_rope.rotation.dispatch import normalized
+
+NO_LIMIT = 2**62  # beyond any position
 
 
 class WrappedRotary(PositionEncoding):
@@ -31,3 +39,83 @@ class WrappedRotary(PositionEncoding):
         k_out: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         return self.rope.encode_qk(q, k, positions, offset, q_norm, k_norm, k_out)
+
+
+def _as_cached(k: Tensor, positions: Tensor) -> Tensor:
+    return k
+
+
+class Zone(NamedTuple):
+    """Keys that a query scores in one way. The tensors hold a value for each query, (batch or 1, queries).
+
+    A query's zones divide the keys by position: each takes those after the previous zone's `last`, up to its
+    own, and the final zone takes the rest. `queries(q)` and `keys(k, positions)` turn what `encode_qk` gave.
+
+    Within the zone, the keys share its weight by softmax(sharpness * scores). Against other zones it counts as one
+    key with the score logsumexp(sharpness * scores) / sharpness + bias. With neither, that is the usual softmax.
+    """
+
+    last: Tensor | None
+    queries: Callable[[Tensor], Tensor]
+    keys: Callable[[Tensor, Tensor], Tensor] = _as_cached
+    sharpness: Tensor | None = None
+    bias: Tensor | None = None
+
+
+class FarKeyRotary(WrappedRotary):
+    """Sorts each query's keys into zones. Most keys are far, so all are cached in their far form."""
+
+    has_far_keys = True
+
+    def __init__(self, rope: RotaryEmbedding) -> None:
+        if not isinstance(rope, RotaryEmbedding) or rope.reads_length or rope.num_axes > 1:
+            raise ValueError(
+                f"rope={rope!r} must be a RotaryEmbedding with one axis and no length-dependent rule"
+            )
+        super().__init__(rope)
+
+    def encode_qk(
+        self,
+        q: Tensor,
+        k: Tensor,
+        positions: Tensor | None,
+        offset: Offset,
+        q_norm: nn.Module | None = None,
+        k_norm: nn.Module | None = None,
+        k_out: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Unrotated queries and far keys."""
+        if self.rope.learnable and has_hooks(self.rope):
+            raise ValueError(
+                "rope has learnable frequencies and hooks, as from pruning, offloading or FSDP. "
+                f"{type(self).__name__} moves keys outside a call of it, where those would not run; "
+                "apply them to the attention block instead"
+            )
+        q, k = normalized(q, q_norm), normalized(k, k_norm)
+        if not self.turns_far_keys() and self.rope.attention_factor == 1 and self.rope.is_plain():
+            return q, k
+        positions = resolve_positions(positions, offset, k.shape[0], k.shape[2], k.device)
+        return q, self.rope.encode_k(k, self.far_positions(positions))
+
+    def zones(self, positions: Tensor) -> list[Zone]:
+        """Two or more zones for the queries at `positions`, from the earliest keys to the latest."""
+        raise NotImplementedError
+
+    def far_positions(self, positions: Tensor) -> Tensor:
+        """Where the keys at `positions` are put when they are cached."""
+        raise NotImplementedError
+
+    def turns_far_keys(self) -> bool:
+        """False if `far_positions` are all 0."""
+        return True
+
+    def near_zone(self, positions: Tensor, last: Tensor | None = None) -> Zone:
+        """Keys at their true distances."""
+        return Zone(last, partial(self.near_queries, positions=positions), self.near_keys)
+
+    def near_queries(self, q: Tensor, positions: Tensor) -> Tensor:
+        return self.rope.encode_q(q, positions)
+
+    def near_keys(self, far_keys: Tensor, positions: Tensor) -> Tensor:
+        moves = positions - self.far_positions(positions) if self.turns_far_keys() else positions
+        return self.rope.shift(far_keys, moves)

@@ -57,7 +57,7 @@ def own_config(model: nn.Module) -> None:
             module.config = copy.deepcopy(module.config, copies)
 
 
-def trial_run(model: Any, tokens: int = 4) -> Any:
+def trial_run(model: Any, tokens: int = 4, **options: Any) -> Any:
     """Run a few tokens through the changed model, so that a misfit shows before the change is kept."""
     if model.main_input_name != "input_ids" or (
         model.device.type == "meta" and not hasattr(model, "hf_device_map")
@@ -66,6 +66,6 @@ def trial_run(model: Any, tokens: int = 4) -> Any:
     device = "cpu" if model.device.type == "meta" else model.device
     try:
         with evaluating(model):  # dropout would draw from the user's random stream
-            return model.base_model(input_ids=torch.arange(3, 3 + tokens, device=device)[None])
+            return model.base_model(input_ids=torch.arange(3, 3 + tokens, device=device)[None], **options)
     except Exception as error:
         raise ValueError(f"{type(model).__name__} does not run with this change: {error}") from error

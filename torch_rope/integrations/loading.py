@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from torch_rope._core.checks import import_extra
-from torch_rope.config.record import encoding_from_dict, is_rectified
+from torch_rope.config.record import encoding_from_dict, has_far_keys
 from torch_rope.integrations import adapters, history, stored, surgery
 from torch_rope.integrations.choice import Choice
-from torch_rope.integrations.context import extend, extend_context
+from torch_rope.integrations.context import extend, extend_as_chosen
 from torch_rope.integrations.editing import add_mixin
 from torch_rope.integrations.hf_compat import import_transformers, translate_keys
 from torch_rope.integrations.patching import patch, probing_mode
@@ -88,7 +88,7 @@ def _load_model(folder: Any, model_class: Any, options: dict[str, Any]) -> Any:
     model = loaded[0] if options.get("output_loading_info") else loaded
     for stack, entry in _swapped_stacks(model, record):
         _open_stack(stack, entry)
-    if is_rectified(record):  # it is checked by a trial run, which needs the weights
+    if has_far_keys(record):  # it is checked by a trial run, which needs the weights
         extend(model, record["context"], Report(""))
     stored.hide_theta(model.config)
     with suppress(ValueError):  # a model that cannot be patched is right as it is
@@ -189,7 +189,7 @@ def _repeat_changes(model: Any, record: dict[str, Any]) -> None:
     before = stored.position_settings(model.config)
     for change in record["changes"] if before != record["settings"] else ():
         if change["call"] == "extend_context":
-            extend_context(model, change["length"], **_picked(change, ("method", "trained_length")))
+            extend_as_chosen(model, _picked(change, ("method", "length", "trained_length", "constants")))
         elif change["call"] == "swap":
             named = change["encoding"]
             encoding: Any = named if isinstance(named, str) else encoding_from_dict(named)

@@ -4,41 +4,46 @@ import torch
 from torch import Tensor
 
 from torch_rope._core.compat import can_wait_for
+from torch_rope.attention.visibility import Visibility
+from torch_rope.integrations.guards import require
 
 _HIDING_BIAS = -1e4  # some code masks with this in place of the lowest number
 _BLOCK_ELEMENTS = 2**22
 
 
-def read_mask(mask: Tensor, queries: int, keys: int) -> tuple[Tensor, Tensor]:
-    """The keys that are not padding, (batch, keys), and whether the whole mask is causal attention over them.
+def visibility_of(mask: Tensor, queries: int, if_biased: str, if_ahead: str | None = None) -> Visibility:
+    """What a mask allows, in the simplest terms. It is (batch or 1, heads or 1, queries or 1, keys).
 
-    `mask` broadcasts to (batch, heads, queries, keys), and the queries are the last keys.
+    The queries are the last keys. A mask that adds a bias raises the first message, and one that shows a query
+    a later key raises the second, if there is one.
     """
-    past = keys - queries
-    mask = mask[..., :keys].expand(-1, -1, queries, keys)
-    key_padding_mask = _visible(
-        torch.cat((mask[:, 0, -1, :past], mask[:, 0, :, past:].diagonal(0, 1, 2)), -1)
-    )
-    slots = torch.arange(keys, device=mask.device)
+    allowed = mask
+    if mask.dtype is not torch.bool:
+        allowed = mask == 0
+        require((allowed | (mask <= _HIDING_BIAS)).all(), if_biased, decoding=queries == 1)
+    allowed = allowed.expand(-1, -1, queries, -1)
+    if queries == 1:
+        return Visibility(True, allowed=allowed)
+    past, slots = mask.shape[-1] - queries, torch.arange(mask.shape[-1], device=mask.device)
+    unpadded = torch.cat((allowed[:, 0, -1, :past], allowed[:, 0, :, past:].diagonal(0, 1, 2)), -1)
 
-    def is_causal(start: int, stop: int) -> Tensor:
-        block = mask[:, :, start:stop]
-        expected = key_padding_mask[:, None, None] & (slots <= slots[past + start : past + stop, None])
-        hidden = _hidden(block)
-        matches = torch.where(expected, _visible(block), hidden).all(-1)
-        is_padding = ~key_padding_mask[:, None, past + start : past + stop]
-        return (matches | (is_padding & hidden.all(-1))).all()  # padding may also see nothing
+    def facts(start: int, stop: int) -> Tensor:
+        """Whether these queries see no later key, and whether they see all earlier ones but padding."""
+        block, rows = allowed[:, :, start:stop], slice(past + start, past + stop)
+        earlier = slots <= slots[rows, None]
+        matches = (block == (unpadded[:, None, None] & earlier)).all(-1)
+        is_idle = ~unpadded[:, None, rows] & ~block.any(-1)  # padding may also see nothing
+        return torch.stack((~(block & ~earlier).any(), (matches | is_idle).all()))
 
-    if not can_wait_for(mask):  # a graph has no loops
-        return key_padding_mask, is_causal(0, queries)
-    step = max(1, _BLOCK_ELEMENTS // mask[:, :, 0].numel())
-    blocks = [is_causal(start, start + step) for start in range(0, queries, step)]
-    return key_padding_mask, torch.stack(blocks).all()
-
-
-def _visible(mask: Tensor) -> Tensor:
-    return mask if mask.dtype is torch.bool else mask == 0
-
-
-def _hidden(mask: Tensor) -> Tensor:
-    return ~mask if mask.dtype is torch.bool else mask <= _HIDING_BIAS
+    if not can_wait_for(mask):  # a graph has no loops and no branches
+        if if_ahead:
+            require(facts(0, queries)[0], if_ahead)
+        return Visibility(bool(if_ahead), allowed=allowed)
+    step = max(1, _BLOCK_ELEMENTS // allowed[:, :, 0].numel())
+    blocks = [facts(start, start + step) for start in range(0, queries, step)]
+    is_causal, is_padding = torch.stack(blocks).all(0).tolist()
+    if if_ahead:
+        require(is_causal, if_ahead)
+    if is_padding:
+        return Visibility(True, key_padding_mask=None if unpadded.all() else unpadded)
+    return Visibility(is_causal, allowed=allowed)

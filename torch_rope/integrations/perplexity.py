@@ -1,5 +1,6 @@
 """Measure what a longer context is worth: the loss on the same final tokens, whatever came before."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -35,8 +36,16 @@ def final_token_loss(model: Any, tokens: Tensor, context: int, *, scored: int = 
             f"context={context} is more than the text's {len(tokens)} tokens; pass a longer text"
         )
     check_int("scored", scored, maximum=context - 1)
-    window = tokens[None, -context:].to(model.device)
-    # Logits for every token of a long context would take more memory than the model.
+    logits = last_logits(model, tokens[-context:], scored)
+    return torch.nn.functional.cross_entropy(logits, tokens[-scored:].to(logits.device)).item()
+
+
+def last_logits(model: Any, tokens: Tensor, count: int) -> Tensor:
+    """The float32 logits that predict the last `count` of one text's tokens, (count, vocabulary)."""
+    # Logits for every token of a long context would take more memory than the model. Adapters wrap the model.
+    heads = (module for module in model.modules() if hasattr(module, "generate"))
+    can_skip = any("logits_to_keep" in inspect.signature(head.forward).parameters for head in heads)
+    options = {"logits_to_keep": count + 1} if can_skip else {}
     with evaluating(model):
-        logits = model(window, use_cache=False, logits_to_keep=scored + 1).logits[0, -scored - 1 : -1]
-    return torch.nn.functional.cross_entropy(logits.float(), window[0, -scored:].to(logits.device)).item()
+        logits: Tensor = model(tokens[None].to(model.device), use_cache=False, **options).logits
+    return logits[0, -count - 1 : -1].float()

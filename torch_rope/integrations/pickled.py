@@ -1,4 +1,4 @@
-"""The classes that a model which 0.2.0 swapped and pickled is made of. Nothing else uses them."""
+"""The classes that a model which 0.2.0 changed and pickled is made of. Nothing else uses them."""
 
 import sys
 from functools import partial
@@ -9,13 +9,22 @@ from torch import Tensor, nn
 
 from torch_rope._core.precision import compute_dtype
 from torch_rope.encodings import RotaryEmbedding, SinusoidalEmbedding
+from torch_rope.integrations import seam
 from torch_rope.integrations.editing import View
+from torch_rope.integrations.far_attention import AttendsToFarKeys, FarLayer
 from torch_rope.integrations.hf_compat import find_cache
+from torch_rope.integrations.removal import Unrotated
+from torch_rope.integrations.stacks import arguments_of
 from torch_rope.positions import grid_positions
 
 GRID_POSITIONS = "grid_positions"
 
-for _name in ("swap_text", "swap_vit", "projections"):  # where the pickles look for them
+for _name in (
+    "swap_text",
+    "swap_vit",
+    "projections",
+    "rectified_attention",
+):  # where the pickles look for them
     sys.modules[f"{__package__}.{_name}"] = sys.modules[__name__]
 
 
@@ -25,6 +34,23 @@ def check_not_pickled(model: nn.Module) -> None:
             "model was swapped and pickled by torch-rope 0.2.0; before another swap, write it with "
             "save_pretrained and read it with torch_rope.load_pretrained"
         )
+
+
+class DefersCaching:
+    """Went ahead of a rectified layer. As it loads, the layer becomes one of today's."""
+
+    def __setstate__(self: Any, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[misc]
+        self._far = FarLayer(tuple(arguments_of(self)), vars(self).pop("rectified")[0])
+        bindings = {name: each for name, each in self._override[1] if isinstance(each, Unrotated)}
+        seam.open_seam(self, AttendsToFarKeys, True, bindings)
+
+
+class OneFunction:
+    """With `rectified_attention`, it stood for transformers' attention functions in such a layer."""
+
+
+rectified_attention = OneFunction
 
 
 class ComputedTable(nn.Module):

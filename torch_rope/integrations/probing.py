@@ -19,6 +19,7 @@ from torch_rope.integrations.rotary_tables import (
     REAL_LAYOUTS,
     ExactTables,
     Form,
+    as_tuple,
     from_layout,
     to_layout,
 )
@@ -64,7 +65,7 @@ class StockTables:
             torch.stack([torch.arange(12).roll(axis) for axis in range(self.form.num_axes)])
         )
         ours, theirs = (
-            _as_tuple(tables.make(torch.zeros(1, dtype=torch.float32), positions)),
+            as_tuple(tables.make(torch.zeros(1, dtype=torch.float32), positions)),
             self._call(positions),
         )
         if [table.shape for table in ours] != [table.shape for table in theirs]:
@@ -83,7 +84,7 @@ class StockTables:
 
     def _call(self, positions: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, ...]:
         layer_type = () if self._layer_type == EVERY_LAYER else (self._layer_type,)
-        return _as_tuple(
+        return as_tuple(
             build_stock(self._class, self._config)(torch.zeros(1, dtype=dtype), positions, *layer_type)
         )
 
@@ -164,10 +165,6 @@ def build_stock(module_class: type[nn.Module], config: Any) -> nn.Module:
         return module_class(config)
     except (TypeError, AttributeError, KeyError, ValueError) as error:
         raise Unrecognised(f"its config alone does not build it ({error})") from error
-
-
-def _as_tuple(tables: Any) -> tuple[Tensor, ...]:
-    return (tables,) if isinstance(tables, Tensor) else tuple(tables)
 
 
 def _has_layout(tables: tuple[Tensor, ...], layout: Any) -> bool:

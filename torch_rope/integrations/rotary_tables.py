@@ -5,6 +5,7 @@ the unrounded values as an attribute, which `rotary_functions.py` hands to the k
 slices, moves or edits goes through the model's own arithmetic, and so does one in a traced graph.
 """
 
+import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from torch_rope.integrations.frequency_buffers import WatchesBuffers
 TableLayout = Literal["halves", "neighbours", "single", "complex"]
 REAL_LAYOUTS: tuple[TableLayout, ...] = ("halves", "neighbours", "single")
 EVERY_LAYER = "all"
+_local = threading.local()
 
 
 class Origin(NamedTuple):
@@ -62,6 +64,10 @@ def _marked_tables(cos_sin: CosSin, layout: TableLayout, dtype: torch.dtype | No
     for index, table in enumerate(tables):
         table.torch_rope_origin = origin, index, write_count(table)  # type: ignore[attr-defined]
     return tables
+
+
+def as_tuple(tables: Any) -> tuple[Tensor, ...]:
+    return (tables,) if isinstance(tables, Tensor) else tuple(tables)
 
 
 def to_layout(cos_sin: CosSin, layout: TableLayout) -> tuple[Tensor, ...]:
@@ -154,3 +160,16 @@ class UsesExactTables(WatchesBuffers):
         if tables.form.axes_last and position_ids.shape[1:] != (tables.form.num_axes,):
             return super().forward(x, position_ids)  # type: ignore[misc]  # it takes any number of axes
         return tables.make(x, position_ids)
+
+
+class TellsPositions:
+    """Goes ahead of a rotary class, for layers that get its tables and not their positions."""
+
+    def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        _local.positions = position_ids
+        return super().forward(x, position_ids, *args, **kwargs)  # type: ignore[misc]
+
+
+def latest_positions() -> Tensor | None:
+    """Of this thread. They serve where `origin_of` cannot tell, as in a graph or on a second device."""
+    return getattr(_local, "positions", None)

@@ -266,7 +266,7 @@ class TakesOverAttention(CatchesAttention):
             weights, v = args
             q, k = given["query"].to(v.dtype), given["key"].to(v.dtype)  # some layers widen these two
             rest = {"query": q, "key": k, "value": v, "attn_mask": stated.mask, "is_causal": stated.causal}
-            out = self._sdpa({**given, **rest})
+            out = self._sdpa({**given, **rest}).reshape(*weights.shape[:-1], -1)
             return out * weights.to(out.dtype)  # ones, unless the layer has masked whole heads
         return _traceable(function)(*args, **kwargs)
 

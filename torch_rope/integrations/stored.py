@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from torch_rope.config.record import KEY, VERSION, is_rectified, read_record, with_lists
+from torch_rope.config.record import KEY, VERSION, has_far_keys, read_record, with_lists
 from torch_rope.config.rope_types import PARTIAL
 from torch_rope.integrations.hf_compat import add_legacy_keys, rope_parameters, set_rope_parameters
 
@@ -28,7 +28,7 @@ def write(config: Any, record: dict[str, Any]) -> None:
 
 
 def needs_our_loader(record: dict[str, Any]) -> bool:
-    return "encoding" in record or "stacks" in record or is_rectified(record)
+    return "encoding" in record or "stacks" in record or has_far_keys(record)
 
 
 def swaps_in(record: dict[str, Any]) -> dict[str | None, Any]:

@@ -1,0 +1,196 @@
+"""`attend` with zones of keys, against the rule in float64. test_attention.py covers them inside the block."""
+
+import json
+import math
+
+import oracle
+import pytest
+import torch
+from torch.testing import assert_close
+
+import torch_rope as tr
+from torch_rope import scaling
+from torch_rope.attention import Visibility, attend, blocks, zones
+
+TRAINED, LENGTH, SCALE = 12, 37, 0.4
+EXACT = {"atol": 1e-11, "rtol": 1e-9}
+SLOTS = torch.arange(LENGTH)
+GAP = SLOTS[:, None] - SLOTS
+
+
+@pytest.fixture(params=["one block", "small blocks", "positions not read"])
+def route(request, monkeypatch):
+    if request.param == "small blocks":
+        monkeypatch.setattr(blocks, "block_size", lambda x: 8)
+        monkeypatch.setattr(zones, "_MIN_UNMASKED_KEYS", 2)
+    if request.param == "positions not read":
+        monkeypatch.setattr(zones, "can_wait_for", lambda x: False)
+        monkeypatch.setattr(zones, "is_readable", lambda x: False)
+
+
+def inputs(length=LENGTH, dtype=torch.float64):
+    """Grouped heads, values narrower than the keys, and sinks."""
+    shapes = (2, 4, length, 12), (2, 2, length, 12), (2, 2, length, 6), (4,)
+    return [torch.randn(shape, dtype=dtype) for shape in shapes]
+
+
+def zoned(**options):
+    return tr.Zoned(tr.RotaryEmbedding(12, 100.0, **options), TRAINED)
+
+
+def run(encoding, q, k, v, visibility, **options):
+    queries, k = encoding.encode_qk(q, k, visibility.positions, 0)
+    return attend(queries, k, v, visibility, SCALE, encoding, **options)
+
+
+def rule(encoding, q, k, v, positions, visible, **options):
+    rotate = oracle.rotation_of(encoding.rope)
+    return oracle.zoned_attention(q, k, v, positions, visible, rotate, TRAINED, SCALE, **options)
+
+
+def masks():
+    """Each visibility, and what it means."""
+    positions, restarting = SLOTS[None], torch.cat((SLOTS[:20], SLOTS[:17]))[None]
+    documents = (SLOTS >= 20)[None].long()
+    same, anything = documents == documents.T, torch.rand(2, 4, LENGTH, LENGTH) < 0.4
+    anything[:, :, 15] = False
+    return {
+        "causal": (Visibility(True, positions=positions), GAP >= 0),
+        "both ways": (Visibility(False, positions=positions), GAP == GAP),
+        "long window": (Visibility(True, 20, positions=positions), (GAP >= 0) & (GAP < 20)),
+        "any mask": (Visibility(False, positions=positions, allowed=anything), anything),
+        "packed": (Visibility(True, positions=restarting, allowed=same[None, None]), same & (GAP >= 0)),
+        "packed both ways": (Visibility(False, documents=documents, positions=restarting), same),
+    }
+
+
+@pytest.mark.parametrize("name", masks())
+def test_output_and_gradients_with_capped_scores_and_sinks(name, route):
+    encoding, (visibility, visible) = zoned(), masks()[name]
+    *qkv, sinks = leaves = [x.requires_grad_() for x in inputs()]
+    actual = run(encoding, *qkv, visibility, softcap=1.5, sinks=sinks)
+    expected = rule(encoding, *qkv, visibility.positions, visible, softcap=1.5, sinks=sinks)
+    assert_close(actual, expected, **EXACT)
+    grad = torch.randn_like(actual)
+    assert_close(*[torch.autograd.grad(out, leaves, grad) for out in (actual, expected)], **EXACT)
+    with torch.no_grad():  # the fused kernel
+        expected = rule(encoding, *qkv, visibility.positions, visible)
+        assert_close(run(encoding, *qkv, visibility), expected, **EXACT)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rotary_dim": 4, "rotary_start": 6, "interleaved": True},
+        {"scaling": scaling.YaRN(2, 6)},
+        {"frequencies": [1.0, -0.3, 0.1, 0.0, -0.01, 7.0]},
+    ],
+)
+def test_any_fixed_rotation(options):
+    encoding, (*qkv, _), (visibility, visible) = zoned(**options), inputs(), masks()["causal"]
+    assert_close(run(encoding, *qkv, visibility), rule(encoding, *qkv, SLOTS[None], visible), **EXACT)
+    q, k = encoding.encode_qk(*qkv[:2], SLOTS, 0)
+    assert_close(
+        (encoding.near_queries(q, SLOTS), encoding.near_keys(k, SLOTS)), encoding.rope(*qkv[:2]), **EXACT
+    )
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_input_within_the_trained_length_is_plain_rope(causal, route):
+    encoding, (q, k, v, _) = zoned(), inputs(TRAINED)
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *encoding.rope(q, k), v, is_causal=causal, scale=SCALE, enable_gqa=True
+    )
+    actual = run(encoding, q, k, v, Visibility(causal, positions=SLOTS[None, :TRAINED]))
+    assert_close(actual, expected, **EXACT)
+
+
+def test_a_long_decode_step_in_float32(route):
+    encoding, (q, k, _, sinks), positions = zoned(), inputs(300, torch.float32), torch.arange(300)[None]
+    v, (queries, keys) = torch.randn_like(k), encoding.encode_qk(q, k, positions, 0)
+    actual = attend(
+        queries[:, :, -1:], keys, v, Visibility(True, positions=positions), SCALE, encoding, sinks=sinks
+    )
+    expected = rule(encoding, q[:, :, -1:], k, v, positions, torch.tensor(True), sinks=sinks)
+    assert_close(actual.double(), expected, atol=1e-5, rtol=0)
+
+
+def test_one_far_match_keeps_its_weight_while_many_equal_keys_lose_theirs():
+    """With nothing to rotate, the weights can be worked out by hand. The last of 64 tokens has a window of 1."""
+    encoding, g = (
+        tr.Zoned(tr.RotaryEmbedding(2, frequencies=[0.0]), 16, first_tokens=0, far_penalty=0),
+        math.log(4),
+    )
+    q, k, v = torch.ones(1, 1, 1, 2), torch.zeros(1, 1, 64, 2), torch.eye(64)[None, None]
+    visibility = Visibility(True, positions=torch.arange(64)[None])
+    weights = attend(q, k, v, visibility, 1.0, encoding).flatten()
+    assert weights[:63].sum() / weights[63] == pytest.approx(
+        63 ** (1 / (1 + encoding.sharpening * g)), rel=1e-4
+    )
+    k[0, 0, 20, 0] = 15
+    weights = attend(q, k, v, visibility, 1.0, encoding).flatten()
+    assert weights[20] / weights[63] == pytest.approx(math.exp(15), rel=1e-4)
+
+
+@pytest.mark.parametrize("length", [2048, 2049, 4096, 8192, 2**21])
+def test_no_earlier_key_is_farther_than_in_training(length):
+    """A slow pair shows each key's distance as its angle."""
+    encoding = tr.Zoned(tr.RotaryEmbedding(2, frequencies=[1e-3]), 2048, length)
+    positions = torch.linspace(2047, length - 1, 200).long()[None]
+    q = torch.tensor([1.0, 0.0], dtype=torch.float64).expand(1, 1, 200, 2)
+    for zone in encoding.zones(positions)[:2]:
+        assert (torch.view_as_complex(zone.queries(q)).angle() / 1e-3).max() < 2047.001
+
+
+@pytest.mark.parametrize("name", ["causal", "any mask"])
+@pytest.mark.parametrize("block", [8, 256])  # with and without the operator
+def test_compiled(name, block, monkeypatch):
+    monkeypatch.setattr("torch_rope.attention.core.block_size", lambda x: block)
+    torch.compiler.reset()
+    encoding, (visibility, _) = zoned(), masks()[name]
+    *qkv, sinks = leaves = [x.requires_grad_() for x in inputs()]
+    compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
+    outs = [call(encoding, *qkv, visibility, softcap=2.0, sinks=sinks) for call in (compiled, run)]
+    assert_close(*outs, **EXACT)
+    assert_close(*[torch.autograd.grad(out.square().sum(), leaves) for out in outs], **EXACT)
+
+
+def test_the_settings_rebuild_the_encoding():
+    encoding = tr.Zoned(
+        tr.RotaryEmbedding(12), TRAINED, 50, near=0.2, spread=0.5, knee=2, sharpening=0, first_tokens=1
+    )
+    settings = json.loads(json.dumps({name: getattr(encoding, name) for name in encoding._settings}))
+    (*qkv, _), (visibility, _) = inputs(), masks()["causal"]
+    assert torch.equal(
+        run(tr.Zoned(encoding.rope, **settings), *qkv, visibility), run(encoding, *qkv, visibility)
+    )
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"length": 11},
+        {"near": 0},
+        {"spread": 1.5},
+        {"knee": math.nan},
+        {"sharpening": -1},
+        {"far_penalty": "1"},
+    ],
+)
+def test_bad_settings_are_refused(option):
+    with pytest.raises((ValueError, TypeError), match=f"^{next(iter(option))}="):
+        tr.Zoned(tr.RotaryEmbedding(12), TRAINED, **option)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "options", "message"),
+    [
+        (None, {"softcap": 2.0}, "softcap was given"),
+        (tr.ALiBi(4), {"sinks": torch.zeros(4)}, "sinks was given"),
+        (zoned(), {"softcap": 0.0}, "softcap=0.0"),
+        (zoned(), {"sinks": torch.zeros(2)}, r"each head, \(4,\)"),
+    ],
+)
+def test_bad_options_are_refused(encoding, options, message):
+    with pytest.raises(ValueError, match=message):
+        attend(*inputs()[:3], masks()["causal"][0], SCALE, encoding, **options)

@@ -1,0 +1,199 @@
+"""Attention over zones of keys. Each zone has its own positions and weight, and all share one softmax."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from torch_rope._core.compat import can_wait_for, is_readable
+from torch_rope._core.inputs import widen
+from torch_rope.attention.sdpa import HIDDEN, merge_parts, scores_of, sdpa, sdpa_part, weighted_values
+from torch_rope.attention.visibility import Visibility
+from torch_rope.encodings.wrapped import Zone
+
+_MIN_UNMASKED_KEYS = 512  # for fewer, a mask costs less than another call
+
+
+class SoftmaxOptions(NamedTuple):
+    """What a model does to its scores, whatever the encoding. See `attend`."""
+
+    softcap: float | None = None
+    sinks: Tensor | None = None
+
+
+class _Span(NamedTuple):
+    """The slots in which a zone has keys, and a run among them that needs no mask, if there is one."""
+
+    start: int
+    unmasked_start: int
+    unmasked_stop: int
+    stop: int
+
+
+def attend_zones(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    visibility: Visibility,
+    first: int,
+    encoding: Any,
+    scale: float,
+    dropout: float,
+    options: SoftmaxOptions,
+) -> Tensor:
+    """For a block of queries from key `first` on, with q and k as `encoding.encode_qk` leaves them."""
+    assert visibility.positions is not None
+    queries, positions = q.shape[2], widen(visibility.positions)
+    q_positions = widen(visibility.query_positions(first, queries))
+    visible = visibility.mask(first, queries, k.shape[2], q.device)
+    zones = encoding.zones(q_positions)
+    # Finding each zone's slots reads the positions, which a decode step on a GPU must not wait for.
+    may_read = is_readable(positions) if queries == 1 else can_wait_for(positions)
+    spans = _spans(zones, positions, visible) if may_read else {}
+    if not spans:
+        out = _attend_whole(q, k, v, zones, positions, visible, scale, dropout, options)
+    elif len(spans) == 1 and visibility.allowed is None and _is_plain(zones[min(spans)], options):
+        ((index, span),) = spans.items()
+        zone, slots = zones[index], slice(span.start, span.stop)
+        keys, mask = zone.keys(k[:, :, slots], positions[:, slots]), _columns(visible, slots)
+        out = sdpa(zone.queries(q), keys, v[:, :, slots], mask, scale, dropout)
+    else:
+        out = _attend_by_zone(q, k, v, zones, spans, positions, visible, scale, dropout, options)
+    if visibility.allowed is None or visible is None:
+        return out
+    return out * visible.any(-1, keepdim=True)  # a query that may see nothing gets zeros
+
+
+def _attend_whole(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    zones: list[Zone],
+    positions: Tensor,
+    visible: Tensor | None,
+    scale: float,
+    dropout: float,
+    options: SoftmaxOptions,
+) -> Tensor:
+    """The definition: score every pair as each zone would, and pick."""
+    scores: Any = HIDDEN
+    for index, zone in enumerate(zones):
+        own = scores_of(zone.queries(q), zone.keys(k, positions), scale, options.softcap)
+        members = _members(zones, index, positions, visible)
+        if zone.sharpness is not None:
+            own = own * _by_query(zone.sharpness, own)
+            lse = own.where(members, HIDDEN).logsumexp(-1, keepdim=True)
+            own = own - lse + _log_weight(zone, lse)
+        elif zone.bias is not None:
+            own = _log_weight(zone, own)
+        scores = own.where(members, scores)
+    out = weighted_values(scores, v, dropout)
+    return _with_sinks(out, scores.logsumexp(-1, keepdim=True), options) if options.sinks is not None else out
+
+
+def _attend_by_zone(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    zones: list[Zone],
+    spans: dict[int, _Span],
+    positions: Tensor,
+    visible: Tensor | None,
+    scale: float,
+    dropout: float,
+    options: SoftmaxOptions,
+) -> Tensor:
+    """Each zone attends over its own slots, and the results are merged by their weights."""
+    results = []
+    for index, span in spans.items():
+        zone, parts = zones[index], []
+        queries = zone.queries(q)
+        sharpness = None if zone.sharpness is None else zone.sharpness[:, None, :, None]
+        for slots, needs_mask in _pieces(span, q.shape[2]):
+            held = positions[:, slots]
+            mask = _members(zones, index, held, _columns(visible, slots)) if needs_mask else None
+            keys, values = zone.keys(k[:, :, slots], held), v[:, :, slots]
+            parts.append(sdpa_part(queries, keys, values, mask, scale, dropout, options.softcap, sharpness))
+        out, lse = merge_parts(parts)
+        results.append((out, _log_weight(zone, lse)))
+    out, lse = merge_parts(results)
+    return (out if options.sinks is None else _with_sinks(out, lse, options)).to(v.dtype)
+
+
+def _log_weight(zone: Zone, lse: Tensor) -> Tensor:
+    """How much a zone counts in the softmax, from the logsumexp of its sharpened scores."""
+    lse = lse if zone.sharpness is None else lse / _by_query(zone.sharpness, lse)
+    return lse if zone.bias is None else lse + _by_query(zone.bias, lse)
+
+
+def _with_sinks(out: Tensor, lse: Tensor, options: SoftmaxOptions) -> Tensor:
+    assert options.sinks is not None
+    return (out * (lse - options.sinks[:, None, None]).sigmoid()).to(out.dtype)
+
+
+def _is_plain(zone: Zone, options: SoftmaxOptions) -> bool:
+    return zone.sharpness is None and options.softcap is None and options.sinks is None
+
+
+def _members(zones: list[Zone], index: int, positions: Tensor, visible: Tensor | None) -> Tensor:
+    """Which of these keys each query sees in one zone, (batch or 1, heads or 1, queries, keys)."""
+    rules = [] if visible is None else [visible]
+    after, last = zones[index - 1].last if index else None, zones[index].last
+    if after is not None:
+        rules.append(positions[:, None, None] > after[:, None, :, None])
+    if last is not None:
+        rules.append(positions[:, None, None] <= last[:, None, :, None])
+    members = rules[0]
+    for rule in rules[1:]:
+        members = members & rule
+    return members
+
+
+def _spans(zones: list[Zone], positions: Tensor, visible: Tensor | None) -> dict[int, _Span]:
+    """The span of each zone that has keys, by the zone's index."""
+    edges = torch.stack(torch.broadcast_tensors(*[zone.last for zone in zones[:-1]]))
+    # A key's zone is the number of edges below it. Over the queries, that lies between these two.
+    lowest = (positions > edges.amax(-1, keepdim=True)).sum(0, dtype=torch.int8)
+    highest = (positions > edges.amin(-1, keepdim=True)).sum(0, dtype=torch.int8)
+    indices = torch.arange(len(zones), dtype=torch.int8, device=positions.device)[:, None, None]
+    for_some = (lowest <= indices) & (indices <= highest)
+    for_all = for_some & (lowest == highest)
+    if visible is not None:
+        flags = visible.view(torch.uint8)  # which torch reduces much faster than booleans
+        for_some, for_all = for_some & flags.amax((1, 2)).bool(), for_all & flags.amin((1, 2)).bool()
+    for_some, for_all = for_some.any(1), F.pad(for_all.all(1), (0, 1))
+    keys, ends_run = positions.shape[1], for_all[:, :-1] & ~for_all[:, 1:]
+    slots = torch.arange(keys, dtype=torch.int32, device=positions.device)
+    firsts = slots.where(torch.stack((for_some, for_all[:, :-1], ends_run, for_some.flip(1)), 1), keys).amin(
+        -1
+    )
+    return {
+        index: _Span(start, run_start, run_end + 1, keys - from_end)
+        for index, (start, run_start, run_end, from_end) in enumerate(firsts.tolist())
+        if start < keys
+    }
+
+
+def _pieces(span: _Span, queries: int) -> Iterator[tuple[slice, bool]]:
+    """Slots to attend over in one call, and whether they need a mask."""
+    start, unmasked_start, unmasked_stop, stop = span
+    is_short = queries == 1 or unmasked_stop - unmasked_start < _MIN_UNMASKED_KEYS
+    if is_short and (unmasked_start, unmasked_stop) != (start, stop):
+        unmasked_start = unmasked_stop = stop
+    for left, right, needs_mask in (
+        (start, unmasked_start, True),
+        (unmasked_start, unmasked_stop, False),
+        (unmasked_stop, stop, True),
+    ):
+        if left < right:
+            yield slice(left, right), needs_mask
+
+
+def _columns(visible: Tensor | None, slots: slice) -> Tensor | None:
+    return None if visible is None else visible[..., slots]
+
+
+def _by_query(values: Tensor, like: Tensor) -> Tensor:
+    return values[:, None, :, None].to(like.dtype)

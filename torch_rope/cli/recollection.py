@@ -1,0 +1,129 @@
+"""`torch-rope recall`: how many facts a real model recalls, by depth and length, as it is and extended."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from torch_rope._core.checks import check_int
+from torch_rope.cli import terminal
+from torch_rope.cli.files import FilePath
+from torch_rope.cli.models import DEFAULT_MULTIPLES, check_plan, load_model, read_passages
+from torch_rope.cli.training import check_device
+from torch_rope.config.record import METHODS
+from torch_rope.config.source import Token
+from torch_rope.integrations import extend_context
+from torch_rope.integrations.recall import MAX_FACTS, Recall, fact_recall
+
+_DEPTH_PARTS = 4
+_FIGURES: dict[str, Callable[[Recall], Any]] = {
+    "asked": lambda cell: len(cell.recalled),
+    "recalled": lambda cell: sum(cell.recalled),
+    "recall": lambda cell: cell.rate,
+    "standard_error": lambda cell: cell.standard_error,
+    "by_depth": lambda cell: cell.by_depth(_DEPTH_PARTS),
+    "answer_loss": lambda cell: fmean(cell.answer_losses),
+    "loss": lambda cell: fmean(cell.text_losses),
+    "perplexity": lambda cell: math.exp(fmean(cell.text_losses)),
+}
+
+
+def recall(
+    model: FilePath,
+    text: str | None = None,
+    *,
+    lengths: Sequence[int] | None = None,
+    methods: Sequence[str] = METHODS[:1],
+    facts: int = 12,
+    passages: int = 4,
+    seed: int = 0,
+    trained_length: int | None = None,
+    device: str = "cpu",
+    progress: bool = False,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    token: Token = None,
+) -> dict[str, Any]:
+    """Measure how many facts a real model recalls at each length, as it is and under each way of extending it.
+
+    Each method extends the model to the longest length. All lengths and methods get the same facts.
+
+    Args:
+        model: A folder or Hub id with any causal language model and its tokenizer.
+        text: What the facts are planted in. The default is Python's language reference.
+        lengths: How many tokens the model reads. The default is 1, 2 and 4 times its trained length.
+        methods: Methods of `extend_context`. The default is its own.
+        facts: How many facts each passage holds.
+        passages: How many consecutive passages are read, each with other facts.
+        seed: Chooses the facts.
+        trained_length: The true trained length, for a config that claims another or none.
+        device: Where to run, such as "cuda".
+        progress: Whether to show a progress bar in a terminal.
+        revision: A branch, tag or commit of the Hub repository.
+        subfolder: Where the model lies in the repository or folder.
+        token: A Hub access token.
+
+    Returns:
+        A dict. For "none", which is the model as it is, and for each method, these have one value for each of
+        "lengths": the counts "asked" and "recalled", the share "recall" with its "standard_error", that share
+        "by_depth" for each quarter of the text, the "answer_loss", and the "loss" and "perplexity" of the text's
+        last 512 tokens. What cannot be measured gets None, and a reason in "refused".
+
+    Examples:
+        >>> recall("HuggingFaceTB/SmolLM-135M", lengths=[2048], methods=[])["asked"]  # doctest: +SKIP
+        {'none': [48]}
+    """
+    lengths = check_plan(methods, lengths, passages)
+    check_int("facts", facts, maximum=MAX_FACTS)
+    check_int("seed", seed, minimum=0)
+    if trained_length is not None:
+        check_int("trained_length", trained_length, minimum=4)
+    loaded, tokenizer = load_model(
+        model, check_device(device), revision=revision, subfolder=subfolder or "", token=token
+    )
+    claimed = getattr(loaded.config.get_text_config(), "max_position_embeddings", None)
+    trained = trained_length or claimed
+    if not lengths and trained is None:
+        raise ValueError("the model's config does not say what length it was trained on; give the lengths")
+    lengths = lengths or [trained * multiple for multiple in DEFAULT_MULTIPLES]
+    rows = read_passages(tokenizer, text, lengths[-1], passages)
+
+    cells: dict[str, list[Recall | None]] = {}
+    refused = {}
+    for method in ["none", *dict.fromkeys(methods)]:
+        cells[method] = [None] * len(lengths)
+        try:
+            if method != "none":
+                extend_context(loaded, lengths[-1], method=method, trained_length=trained_length)
+        except (ValueError, TypeError) as error:
+            refused[method] = str(error)
+            continue
+        passes = [(column, row) for column in range(len(lengths)) for row in range(passages)]
+        for column, row in terminal.progress(passes, method if progress else None):
+            length = lengths[column]
+            try:
+                found = fact_recall(
+                    loaded, tokenizer, rows[row], length, facts=facts, seed=seed * passages + row
+                )
+            except (IndexError, RuntimeError) as error:  # as from a table of positions that ends
+                if length <= (claimed or lengths[0]):
+                    raise
+                cause = str(error).strip().partition("\n")[0]
+                cells[method][column], refused[method] = (
+                    None,
+                    f"the model fails on {length:,} tokens: {cause}",
+                )
+                break
+            cells[method][column] = (cells[method][column] or Recall()) + found
+    return tabulate(cells, lengths, trained) | {"refused": refused}
+
+
+def tabulate(
+    cells: Mapping[str, Sequence[Recall | None]], lengths: Sequence[int], trained_length: int | None
+) -> dict[str, Any]:
+    """Each method's results at each length, as the figures that `recall` returns."""
+    figures = {
+        key: {method: [cell and figure(cell) for cell in row] for method, row in cells.items()}
+        for key, figure in _FIGURES.items()
+    }
+    return {"trained_length": trained_length, "lengths": list(lengths), **figures}
