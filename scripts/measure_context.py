@@ -161,7 +161,9 @@ def main() -> None:
     stock = [measured.pooled("none", 1, passages) for _, passages in columns]
     print_row("stock at 1x, on the same facts", stock)
     rows: dict[str, Any] = {
-        "none": [cell if multiple == 1 else None for cell, multiple in zip(stock, options.multiples, strict=True)]
+        "none": [
+            cell if multiple == 1 else None for cell, multiple in zip(stock, options.multiples, strict=True)
+        ]
     }
     for method in options.methods:
         rows[method] = [measured.pooled(method, *column) for column in columns]

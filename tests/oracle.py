@@ -45,25 +45,36 @@ def assert_exact(actual, expected, steps=0.5):
 
 
 def zoned_attention(
-    q, k, v, positions, visible, rotate, trained_length, scale, softcap=None, sinks=None, length=None
+    q,
+    k,
+    v,
+    positions,
+    visible,
+    rotate,
+    trained_length,
+    scale,
+    softcap=None,
+    sinks=None,
+    length=None,
+    partial=False,
 ):
     """`Zoned` with its default constants, for unrotated (batch, heads, seq, width) tensors.
 
     The queries are the last keys. `positions` is (batch or 1, keys), and `visible`, which holds causality too,
     broadcasts to (batch, heads, queries, keys). `rotate(x, positions)` turns (batch, heads, seq, width) by
-    fractional positions, (batch, seq).
+    fractional positions, (batch, seq). It is `partial` if it leaves some channels as they are.
     """
     q, k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (q, k, v))
-    trained, (batch, heads, queries, _) = trained_length, q.shape
+    trained, (batch, _, queries, _) = trained_length, q.shape
     keys = positions.double().expand(batch, -1)[:, None, None]
     own = keys[..., -queries:].mT
 
     def squeezed(position):
         scaled = torch.log(1 + 2 * position.clamp(min=0) / trained)
-        return 0.7 * trained * scaled / math.log(1 + 2 * (length or 4 * trained) / trained)
+        return 0.75 * trained * scaled / math.log(1 + 2 * (length or 4 * trained) / trained)
 
     count = (own + 1).clamp(min=trained)
-    window = torch.ceil((trained**3 / (2 * count**2)).clamp(min=trained / 16))
+    window = torch.ceil((trained**3 / (2 * count**2)).clamp(min=(3 if partial else 1) * trained / 16))
     far = ((own - keys).abs() >= window) & (torch.maximum(own, keys) >= trained)
     after = far & (keys > own)
     first = far & ~after & (keys < 4)
@@ -77,12 +88,12 @@ def zoned_attention(
     scores = (rotate(q, 0 * own.flatten(1))[:, :, :, None] * turned).sum(-1) * scale
     scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
     g = torch.log(count / trained)
-    weights, power = torch.exp(scores - 1.2 * g * first) * visible, 1 + 0.4 * g
+    weights, power = torch.exp(scores - 0.8 * g * first) * visible, 1 + 0.3 * g
     for side in (before, after):
         sharp = torch.exp(power * scores) * visible * side
         total = sharp.sum(-1, keepdim=True)
         total = total.where(total > 0, 1)
-        weights = weights.where(~side, sharp / total * total ** (1 / power) * torch.exp(-0.6 * g))
+        weights = weights.where(~side, sharp / total * total ** (1 / power) * torch.exp(-0.3 * g))
     total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.double().exp()[:, None, None])
     return weights / total.where(total > 0, 1) @ v
 

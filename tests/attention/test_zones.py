@@ -45,6 +45,7 @@ def run(encoding, q, k, v, visibility, **options):
 
 def rule(encoding, q, k, v, positions, visible, **options):
     rotate = oracle.rotation_of(encoding.rope)
+    options["partial"] = encoding.rope.rotary_dim < encoding.head_dim
     return oracle.zoned_attention(q, k, v, positions, visible, rotate, TRAINED, SCALE, **options)
 
 
@@ -113,6 +114,15 @@ def test_a_long_decode_step_in_float32(route):
     )
     expected = rule(encoding, q[:, :, -1:], k, v, positions, torch.tensor(True), sinks=sinks)
     assert_close(actual.double(), expected, atol=1e-5, rtol=0)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("encoding", [zoned(), tr.Rectified(tr.RotaryEmbedding(12), 5)])
+def test_channels_may_lie_apart_in_memory_as_after_a_convolution(encoding):
+    q, k, v = torch.randn(3, 2, 2, 12, LENGTH).mT
+    visibility = Visibility(True, positions=SLOTS[None])
+    expected = run(encoding, q.contiguous(), k.contiguous(), v.contiguous(), visibility)
+    assert_close(run(encoding, q, k, v, visibility), expected)
 
 
 def test_one_far_match_keeps_its_weight_while_many_equal_keys_lose_theirs():

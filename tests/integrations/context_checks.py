@@ -18,6 +18,7 @@ TRAINED, LENGTH, WINDOW = 16, 64, 24
 TOKENS = torch.randint(3, VOCABULARY, (2, 40), generator=torch.Generator().manual_seed(3))
 # So that a model of four layers has some that see the whole input.
 _MIXED = {"layer_types": ["sliding_attention", "full_attention"] * 2}
+_REUSE_LAYERS = ("hrm_text", "zamba2")  # so a module does not know which layers it serves
 SETTINGS = {
     "gemma3_text": _MIXED,
     "gemma3n_text": _MIXED | {"num_kv_shared_layers": 2},
@@ -48,7 +49,8 @@ def dense_output(stock, tokens=TOKENS, **inputs):
 
     def attention(module, q, k, v, attention_mask=None, scaling=None, **options):
         visible = torch.ones(1, 1, 1, 1, dtype=torch.bool) if attention_mask is None else attention_mask == 0
-        rope = from_config(model.config, layer=getattr(module, "layer_idx", 0) % depth)
+        rope = ropes[getattr(module, "layer_idx", 0) % depth]
+        partial.extend([] if rope is None else [rope.rotary_dim < q.shape[-1]])
         slots = torch.arange(tokens.shape[1])
         reach = (visible * (slots[:, None] - slots).abs()).max()
         if rope is None or reach < TRAINED:  # then no query counts as past the trained length
@@ -58,13 +60,17 @@ def dense_output(stock, tokens=TOKENS, **inputs):
             q, k = (_rotation(module, rope, q.shape[-1], -1)(x, -positions) for x in (q, k))
         scale = q.shape[-1] ** -0.5 if scaling is None else scaling
         extras = options.get("softcap"), options.get("s_aux")
-        out = oracle.zoned_attention(q, k, v, positions, visible, rotate, trained, scale, *extras)
+        out = oracle.zoned_attention(
+            q, k, v, positions, visible, rotate, trained, scale, *extras, partial=any(partial[:1])
+        )
         return out.transpose(1, 2).float().contiguous(), None
 
     def written_out(module, q, k, v, mask):
         return attention(module, q, k, v, mask)[0].transpose(1, 2), None
 
     depth = model.config.get_text_config().num_hidden_layers
+    ropes = [from_config(model.config, layer=layer) for layer in range(depth)]
+    partial = []  # for each layer that rotates; the first decides the window
     with ExitStack() as stack:
         for each in {type(module) for module in model.modules()}:
             if hasattr(file := sys.modules[each.__module__], "eager_attention_forward"):
@@ -119,15 +125,24 @@ def faults(stock):
     changed = {getattr(model.get_submodule(name), "layer_idx", 0) for name in report.changed}
     depth = model.config.get_text_config().num_hidden_layers
     read = {layer for layer in range(depth) if isinstance(from_config(model.config, layer=layer), Zoned)}
-    found[f"the config tells of layers {read}, and {changed} were changed"] = read != changed
+    if stock.config.model_type not in _REUSE_LAYERS:
+        found[f"the config tells of layers {read}, and {changed} were changed"] = read != changed
     # The first prompt crosses the trained length while decoding, and the second one crosses the window.
     for prompt, padding in ((TOKENS[:1, :13], 0), (TOKENS[:, :21], 7)):
         if _differ(generated(model, prompt, padding), generated(model, prompt, padding, use_cache=False)):
-            is_ours = not _differ(
-                *(generated(stock, prompt, padding, use_cache=each) for each in (True, False))
-            )
+            # It is no fault if the stock model's cache differs too, or if its padding leaks, as into a convolution.
+            theirs, alone = generated(stock, prompt, padding), generated(stock, prompt[:1, padding:])
+            is_ours = not _differ(theirs, generated(stock, prompt, padding, use_cache=False))
+            is_ours = is_ours and not _differ(theirs[:1], alone)
             found[f"a cache changes the logits, with {padding} tokens of padding"] = is_ours
+    if _differ(_reloaded(model, load_pretrained), ours):
+        found["changed by saving"] = not _differ(
+            _reloaded(stock, type(stock).from_pretrained), stock(TOKENS)[0]
+        )
+    return [fault for fault, holds in found.items() if holds]
+
+
+def _reloaded(model, load):
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        found["changed by saving"] = _differ(load_pretrained(folder)(TOKENS, use_cache=False)[0], ours)
-    return [fault for fault, holds in found.items() if holds]
+        return load(folder)(TOKENS, use_cache=False)[0]

@@ -87,6 +87,10 @@ def _is_causal(model):
     return distance(_encoded(model, TOKENS[:, :6]), _encoded(model, TOKENS)[:, :6]) < TOLERANCE
 
 
+def _rotates(model):
+    return any("Rotary" in type(each).__name__ for each in model.modules())
+
+
 def _takes_positions(model):
     return (
         not model.config.is_encoder_decoder and "position_ids" in inspect.signature(model.forward).parameters
@@ -162,7 +166,9 @@ def faults(stock, kinds=KINDS):
         mine = dict(checks)
         if kind != "sinusoidal" and masks_padding:
             mine["left padding changes it"] = _padding_error
-        if kind != "sinusoidal" and _takes_positions(model):
+        # A model that rotates already is left as it is, with whatever else its own code makes of positions.
+        is_left = kind == "rotary" and _rotates(stock) and distance(logits(model), expected) < TOLERANCE
+        if kind != "sinusoidal" and _takes_positions(model) and not is_left:
             mine["a shift of positions changes it"] = _shift_error
         if kind == "none" and not is_causal:
             mine["order changes it"] = _order_error

@@ -95,6 +95,8 @@ def sdpa_part(
     if heads != groups and (queries == 1 or not CPU_FLASH_TAKES_GROUPS):
         q, mask = _fold(q, mask, groups)
     padded = v if v.shape[-1] == width else F.pad(v, (0, width - v.shape[-1]))
+    # Called directly, the kernel takes for granted that a head's channels are neighbours in memory.
+    q, k, padded = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, padded))
     out, lse = cpu_flash_attention(q, k, padded, attn_mask=mask, scale=scale)
     out, lse = out[..., : v.shape[-1]], lse.unsqueeze(-1)
     return (out, lse) if q.shape[1] == heads else (_unfold(out, heads), _unfold(lse, heads))

@@ -82,7 +82,7 @@ def recall(
         model, check_device(device), revision=revision, subfolder=subfolder or "", token=token
     )
     claimed = getattr(loaded.config.get_text_config(), "max_position_embeddings", None)
-    trained = trained_length or claimed
+    trained: Any = trained_length or claimed
     if not lengths and trained is None:
         raise ValueError("the model's config does not say what length it was trained on; give the lengths")
     lengths = lengths or [trained * multiple for multiple in DEFAULT_MULTIPLES]

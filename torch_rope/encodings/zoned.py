@@ -32,7 +32,7 @@ class Zoned(FarKeyRotary):
         rope: The plain encoding. It must have one axis, and no rule that depends on the length.
         trained_length: L, the length that the model was trained on.
         length: The longest input that is planned. The default is 4 L.
-        near: The smallest window, as a share of L.
+        near: The smallest window, as a share of L. The default is 1/16, or 3/16 if only part of a head rotates.
         spread: The range of distances that the far keys of the longest input cover, as a share of L.
         knee: The far keys are spaced evenly up to about this share of L, and ever closer from there on.
         first_tokens: How many tokens count as the first.
@@ -66,18 +66,21 @@ class Zoned(FarKeyRotary):
         trained_length: int,
         length: int | None = None,
         *,
-        near: float = 0.0625,
-        spread: float = 0.7,
+        near: float | None = None,
+        spread: float = 0.75,
         knee: float = 0.5,
         first_tokens: int = 4,
-        sharpening: float = 0.4,
-        far_penalty: float = 0.6,
-        first_penalty: float = 1.2,
+        sharpening: float = 0.3,
+        far_penalty: float = 0.3,
+        first_penalty: float = 0.8,
     ) -> None:
         super().__init__(rope)
         self.trained_length = check_int("trained_length", trained_length, maximum=_MAX_LENGTH)
         length = 4 * self.trained_length if length is None else length
         self.length = check_int("length", length, self.trained_length, 4 * _MAX_LENGTH)
+        if near is None:
+            # A short window helps recall where matching by content goes through rotated channels, and else only hurts.
+            near = 1 / 16 if rope.rotary_dim == rope.head_dim else 3 / 16
         self.near, self.spread = _check_share("near", near), _check_share("spread", spread)
         self.knee = check_number("knee", knee)
         self.first_tokens = check_int("first_tokens", first_tokens, 0, _MAX_LENGTH)

@@ -99,7 +99,9 @@ class Recording(TorchFunctionMode):
             self._add_scores(args[0])
         elif function is F.multi_head_attention_forward:  # it hides its steps, so it is asked for its weights
             self._add_projection(args[5], args[6], False, args[0], None)
-            weights = function(*args, **kwargs | {"need_weights": True, "average_attn_weights": False})[1]
+            weights: Any = function(*args, **kwargs | {"need_weights": True, "average_attn_weights": False})[
+                1
+            ]
             self._add_scores((weights.float() + 1e-30).log().where(weights > 0, MASKED))
         elif function is F.linear and len(args) > 1:
             self._add_projection(args[1], [*args, kwargs.get("bias")][2], False, args[0], result)

@@ -101,7 +101,6 @@ def extend(
         if length > trained and method not in FAR_KEY_CLASSES:
             settings["theta"] = _scale(rotary, method, length, trained, report)
     if length > trained and method in FAR_KEY_CLASSES:
-        settings = _default_constants(method, trained, length) | settings
         _give_far_keys(rotary, settings, report, is_saved)
     if rotary.removed_context:
         report.notes.append(rotary.removal_note() + (", and this one replaces it" if report.changed else ""))
@@ -117,20 +116,27 @@ def extend(
     return settings
 
 
-def _default_constants(method: str, trained: int, length: int) -> dict[str, Any]:
+def _default_constants(rope: RotaryEmbedding, settings: dict[str, Any]) -> dict[str, Any]:
     """They are saved, so that a later release with other defaults leaves the model as it is."""
-    if method == "rectified":
+    if settings["method"] == "rectified":
         # On pythia-70m, half the trained length beat a quarter, three quarters and merely slowed distances.
-        return {"window": trained // 2}
-    constants = settings_of(Zoned(RotaryEmbedding(2), trained, length))
+        return {"window": settings["trained_length"] // 2}
+    constants = settings_of(Zoned(rope, settings["trained_length"], settings["length"]))
     del constants["trained_length"]
     return {"constants": with_lists(constants)}
 
 
 def _give_far_keys(rotary: RotaryModel, settings: dict[str, Any], report: Report, is_saved: bool) -> None:
-    method, arguments = settings["method"], far_key_settings(settings)
+    """Constants that `settings` lack are added to them. The first layer decides for all."""
+    method = settings["method"]
+
+    def wrapped(rope: RotaryEmbedding) -> Any:
+        if not is_saved:
+            settings.update(_default_constants(rope, settings) | settings)
+        return FAR_KEY_CLASSES[method](rope, **far_key_settings(settings))
+
     try:
-        install_far_keys(rotary, lambda rope: FAR_KEY_CLASSES[method](rope, **arguments), report, is_saved)
+        install_far_keys(rotary, wrapped, report, is_saved)
     except Unrecognised as refusal:
         fix = (
             "pass method='yarn' or 'dynamic'"

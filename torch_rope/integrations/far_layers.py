@@ -74,9 +74,9 @@ def install_far_keys(
             report.left[name] = "it uses no positions"
             continue
         candidates = [
-            (tables, *ropes)
+            (tables, rope, axes_rope)
             for tables in _sources(rotary, call)
-            for ropes in variants(tables, plain.q.shape[-1])
+            for rope, axes_rope in variants(tables, plain.q.shape[-1])
         ]
         if any(tables.encoding.reads_length for tables, _, _ in candidates):
             raise _refusal(name, "its frequencies depend on the length")
@@ -180,7 +180,8 @@ def _variants(tables: ExactTables, head_dim: int) -> Iterator[tuple[RotaryEmbedd
 
 def _error(rope: RotaryEmbedding, plain: seam.Attention, rotated: seam.Attention) -> float:
     """By scores, since a layer may also reorder the channels of both q and k."""
-    return _distance(scores_of(*rope(plain.q, plain.k), 1.0), scores_of(rotated.q, rotated.k, 1.0))
+    q, k = rope(plain.q, plain.k)
+    return _distance(scores_of(q, k, 1.0), scores_of(rotated.q, rotated.k, 1.0))
 
 
 def _distance(ours: Tensor, theirs: Tensor) -> float:

@@ -22,7 +22,8 @@ def append(model: nn.Module, call: dict[str, Any]) -> None:
 
 def add_weights(model: nn.Module, names: list[str]) -> None:
     """The last call changed these too. It has been forgotten if it undid the earlier ones."""
-    *earlier, last = calls(model) or [{"call": "fit", "weights": [], "before": None}]
+    forgotten: dict[str, Any] = {"call": "fit", "weights": [], "before": None}
+    *earlier, last = calls(model) or (forgotten,)
     vars(model)[_ATTRIBUTE] = (*earlier, last | {"weights": list(dict.fromkeys((*last["weights"], *names)))})
 
 

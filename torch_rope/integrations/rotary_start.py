@@ -32,7 +32,8 @@ class _Source:
 def start_rotation(student: Watched, batch: Batch, targets: list[Map]) -> None:
     """In one run, so that each layer sees what the improved layers before it give."""
     ropes = [each for each in student.model.modules() if isinstance(each, RotaryEmbedding)]
-    remaining, rotations = iter(targets), []
+    remaining = iter(targets)
+    rotations: list[Any] = []  # the calls of a rope in one layer
 
     def improve(module: nn.Module, args: Any, kwargs: Any) -> None:
         def attend() -> Map:
