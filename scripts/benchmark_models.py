@@ -1,7 +1,8 @@
-"""Time whole transformers models on the CPU: `patch`, or rectified attention, against stock.
+"""Time whole transformers models on the CPU: `patch`, `extend_context` or `swap` against stock.
 
     python scripts/benchmark_models.py [MODEL ...]
-    python scripts/benchmark_models.py --rectified 8192 [MODEL ...]
+    python scripts/benchmark_models.py --extend 8192 [MODEL ...]
+    python scripts/benchmark_models.py --swap rotary [MODEL ...]
 
 The two sides share their weights and take turns, so that drift in the machine's speed hits both alike.
 """
@@ -17,7 +18,7 @@ import torch
 from benchmarks.harness import steady_allocator
 from transformers import AutoModelForCausalLM
 
-from torch_rope import extend_context, patch
+from torch_rope import extend_context, patch, swap
 
 MODELS = ["EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 Step = Callable[[], object]
@@ -75,7 +76,9 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=MODELS, help="Hub ids or folders")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--seconds", type=float, default=8.0, help="for each row")
-    parser.add_argument("--rectified", type=int, metavar="LENGTH", help="taken as 4x the trained length")
+    change = parser.add_mutually_exclusive_group()
+    change.add_argument("--extend", type=int, metavar="LENGTH", help="taken as 4x the trained length")
+    change.add_argument("--swap", metavar="KIND")
     options = parser.parse_args()
     steady_allocator()
     print(f"{options.dtype}, {torch.get_num_threads()} threads\n")
@@ -83,11 +86,11 @@ def main() -> None:
     for name in options.models:
         stock = AutoModelForCausalLM.from_pretrained(name, dtype=options.dtype)
         ours = twin(stock)
-        if longest := options.rectified:
+        if longest := options.extend:
             extend_context(ours, longest, trained_length=longest // 4)
             rows = [(work, length) for length in (longest // 4, longest) for work in (prefill, decode)]
         else:
-            patch(ours)
+            swap(ours, options.swap) if options.swap else patch(ours)
             rows = [(prefill, 512), (decode, 128), (train, 256)]
         for work, length in rows:
             tokens = torch.randint(stock.config.vocab_size, (1, length))

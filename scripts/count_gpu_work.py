@@ -32,6 +32,7 @@ def main() -> None:
         "window of 1,024": ({"sliding_window": 1024}, {}),
         "ALiBi": ({"encoding": tr.ALiBi(2)}, {}),
         "T5": ({"encoding": tr.T5Bias(2)}, {}),
+        "zoned": ({"encoding": tr.Zoned(rope, 2048)}, {}),
         "rectified": ({"encoding": tr.Rectified(rope, 1024)}, {}),
     }
     columns = [

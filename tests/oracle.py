@@ -88,7 +88,7 @@ def zoned_attention(
     scores = (rotate(q, 0 * own.flatten(1))[:, :, :, None] * turned).sum(-1) * scale
     scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
     g = torch.log(count / trained)
-    weights, power = torch.exp(scores - 0.8 * g * first) * visible, 1 + 0.3 * g
+    weights, power = torch.exp(scores - 0.8 * g * first) * visible, 1 + (0.1 if partial else 0.3) * g
     for side in (before, after):
         sharp = torch.exp(power * scores) * visible * side
         total = sharp.sum(-1, keepdim=True)

@@ -48,7 +48,7 @@ def loss_of(model, window):
 def test_each_row_is_a_freshly_extended_model(tmp_path):
     result = perplexity(saved(llama(), tmp_path), TEXT, scored=SCORED, passages=2)
     assert result["lengths"] == [16, 32, 64] and not result["refused"]
-    assert len({losses[-1] for losses in result["loss"].values()}) == 6
+    assert len({losses[-1] for losses in result["loss"].values()}) == 7
     for method, losses in result["loss"].items():
         model = llama()
         if method != "none":

@@ -163,7 +163,8 @@ def test_a_folder_that_was_just_saved(model_type, settings, change, tmp_path, ca
     CHANGES[change](model := small_model(model_type, **settings))
     model.save_pretrained(tmp_path)
     running, read = model.base_model.rotary_emb.exact_tables["all"].encoding, from_config(tmp_path)
-    wrapped = {"zoned": Zoned(running, 8, 32), "rectified": Rectified(running, 4, start=8)}
+    in_head = RotaryEmbedding(8, rotary_dim=running.rotary_dim)
+    wrapped = {"zoned": Zoned(in_head, 8, 32), "rectified": Rectified(running, 4, start=8)}
     if change in wrapped:
         assert (type(read), settings_of(read)) == (type(wrapped[change]), settings_of(wrapped[change]))
         read = read.rope

@@ -138,8 +138,12 @@ def test_a_layer_that_is_not_told_its_positions_trains_with_checkpoints_and_comp
 
 def test_gradients_with_sinks_are_those_of_the_rule():
     stock = stock_model("gpt_oss", **MIXED)
-    ours, step = gradients(extended(stock), TOKENS), 1e-2
-    for name in ("model.layers.1.self_attn.sinks", "model.layers.0.self_attn.k_proj.weight"):
+    ours = gradients(extended(stock), TOKENS)
+    # A step must outweigh rounding, and be too small to send a token to another expert.
+    for name, step in (
+        ("model.layers.1.self_attn.sinks", 3e-2),
+        ("model.layers.0.self_attn.k_proj.weight", 1e-3),
+    ):
         direction, losses = ours[name] / ours[name].norm(), []
         for sign in (1, -1):
             moved = copy.deepcopy(stock)
@@ -171,7 +175,7 @@ def test_a_scaling_is_written_for_the_layer_types_that_see_far(method, keys, tmp
     rules["full_attention"] |= keys
     expected = output(stock_model("gemma3_text", **settings, rope_parameters=rules), TOKENS)
     assert_close(output(model := extended(stock, method), TOKENS), expected)
-    model.save_pretrained(tmp_path)
+    copy.deepcopy(model).save_pretrained(tmp_path)  # saving adds keys to a config
     assert_close(output(type(stock).from_pretrained(tmp_path), TOKENS), expected)
     extend_context(model, TRAINED)
     unpatch(model)
@@ -185,7 +189,7 @@ def test_gptj_is_scaled_and_passes_the_end_of_its_table(tmp_path):
     inputs = {"attention_mask": torch.ones(2, 4)}
     assert_close(output(model, TOKENS[:, :4], position_ids=stretched, **inputs), output(stock, TOKENS[:, :4]))
     for index, each in enumerate((model, extended(stock))):
-        each.save_pretrained(tmp_path / str(index))
+        copy.deepcopy(each).save_pretrained(tmp_path / str(index))
         assert_close(output(load_pretrained(tmp_path / str(index)), TOKENS), output(each, TOKENS))
     extend_context(model, TRAINED)
     unpatch(model)

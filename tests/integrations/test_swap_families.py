@@ -275,3 +275,18 @@ def test_refusals_give_the_reason_and_change_nothing(model_type, options, messag
     with pytest.raises(ValueError, match=message):
         swap(model, "none", **options)
     assert fingerprint(model) == before
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "openai/whisper-tiny"])
+def test_real_encoder_decoders_generate_alike_with_and_without_a_cache(name):
+    is_speech = "whisper" in name
+    loader = transformers.AutoModelForSpeechSeq2Seq if is_speech else transformers.AutoModelForSeq2SeqLM
+    try:
+        model = loader.from_pretrained(name)
+    except OSError:
+        pytest.skip(f"{name} is not available from the Hub")
+    given = torch.randn(1, 80, 3000) if is_speech else torch.randint(5, 1000, (2, 12))
+    options = {"min_new_tokens": 4, "max_new_tokens": 4}
+    assert swap(model, "rotary").needs_fine_tuning
+    tokens = model.generate(given, **options)
+    assert tokens.shape[1] >= 4 and torch.equal(tokens, model.generate(given, use_cache=False, **options))

@@ -132,7 +132,8 @@ def merge_parts(parts: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     (merged, lse), *rest = parts
     for out, part_lse in rest:
         merged = merged.to(lse.dtype).lerp(out.to(lse.dtype), (part_lse - lse).sigmoid())
-        lse = lse.logaddexp(part_lse)
+        # logaddexp is faster, but its second derivative is NaN at HIDDEN.
+        lse = torch.stack((lse, part_lse)).logsumexp(0) if lse.requires_grad else lse.logaddexp(part_lse)
     return merged, lse
 
 

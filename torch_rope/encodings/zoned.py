@@ -36,7 +36,8 @@ class Zoned(FarKeyRotary):
         spread: The range of distances that the far keys of the longest input cover, as a share of L.
         knee: The far keys are spaced evenly up to about this share of L, and ever closer from there on.
         first_tokens: How many tokens count as the first.
-        sharpening: The far keys' scores are multiplied by 1 + sharpening * g, among themselves.
+        sharpening: The far keys' scores are multiplied by 1 + sharpening * g, among themselves. The default is
+            0.3, or 0.1 if only part of a head rotates.
         far_penalty: The far keys' scores fall by this times g.
         first_penalty: The first tokens' scores fall by this times g.
 
@@ -70,7 +71,7 @@ class Zoned(FarKeyRotary):
         spread: float = 0.75,
         knee: float = 0.5,
         first_tokens: int = 4,
-        sharpening: float = 0.3,
+        sharpening: float | None = None,
         far_penalty: float = 0.3,
         first_penalty: float = 0.8,
     ) -> None:
@@ -78,9 +79,10 @@ class Zoned(FarKeyRotary):
         self.trained_length = check_int("trained_length", trained_length, maximum=_MAX_LENGTH)
         length = 4 * self.trained_length if length is None else length
         self.length = check_int("length", length, self.trained_length, 4 * _MAX_LENGTH)
-        if near is None:
-            # A short window helps recall where matching by content goes through rotated channels, and else only hurts.
-            near = 1 / 16 if rope.rotary_dim == rope.head_dim else 3 / 16
+        # Heads that match content in unrotated channels gain nothing from a short window, and bear less sharpening.
+        is_partial = rope.rotary_dim < rope.head_dim
+        near = (3 / 16 if is_partial else 1 / 16) if near is None else near
+        sharpening = (0.1 if is_partial else 0.3) if sharpening is None else sharpening
         self.near, self.spread = _check_share("near", near), _check_share("spread", spread)
         self.knee = check_number("knee", knee)
         self.first_tokens = check_int("first_tokens", first_tokens, 0, _MAX_LENGTH)

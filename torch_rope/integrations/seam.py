@@ -319,7 +319,8 @@ def update_with_positions(
     if held is not None and held.ndim == 4 and held.shape[-1] != k.shape[-1] + _POSITION_BYTES:
         raise ValueError(
             "cache holds keys that this model did not put there, as in prefix tuning, and this encoding "
-            "needs each key's position; start from an empty cache"
+            "needs each key's position; start from an empty cache, or use a rotary encoding alone, as "
+            "extend_context(method='yarn') does"
         )
     if positions.is_floating_point():
         raise ValueError(f"position_ids are {positions.dtype}; with a cache, this encoding needs integers")
