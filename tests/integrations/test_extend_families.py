@@ -137,13 +137,9 @@ def test_a_layer_that_is_not_told_its_positions_trains_with_checkpoints_and_comp
 
 
 def test_gradients_with_sinks_are_those_of_the_rule():
-    stock = stock_model("gpt_oss", **MIXED)
-    ours = gradients(extended(stock), TOKENS)
-    # A step must outweigh rounding, and be too small to send a token to another expert.
-    for name, step in (
-        ("model.layers.1.self_attn.sinks", 3e-2),
-        ("model.layers.0.self_attn.k_proj.weight", 1e-3),
-    ):
+    stock = stock_model("gpt_oss", **MIXED, num_experts_per_tok=4)  # all of them, so that the loss is smooth
+    ours, step = gradients(extended(stock), TOKENS), 1e-2
+    for name in ("model.layers.1.self_attn.sinks", "model.layers.0.self_attn.k_proj.weight"):
         direction, losses = ours[name] / ours[name].norm(), []
         for sign in (1, -1):
             moved = copy.deepcopy(stock)
