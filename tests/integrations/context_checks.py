@@ -49,6 +49,7 @@ def dense_output(stock, tokens=TOKENS, **inputs):
 
     def attention(module, q, k, v, attention_mask=None, scaling=None, **options):
         visible = torch.ones(1, 1, 1, 1, dtype=torch.bool) if attention_mask is None else attention_mask == 0
+        visible = visible[..., : k.shape[2]]  # transformers 4 may add a column
         rope = ropes[getattr(module, "layer_idx", 0) % depth]
         partial.extend([] if rope is None else [rope.rotary_dim < q.shape[-1]])
         slots = torch.arange(tokens.shape[1])
@@ -65,7 +66,7 @@ def dense_output(stock, tokens=TOKENS, **inputs):
         )
         return out.transpose(1, 2).float().contiguous(), None
 
-    def written_out(module, q, k, v, mask):
+    def written_out(module, q, k, v, mask, head_mask=None):
         return attention(module, q, k, v, mask)[0].transpose(1, 2), None
 
     depth = model.config.get_text_config().num_hidden_layers

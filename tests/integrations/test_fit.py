@@ -199,11 +199,12 @@ def test_the_callers_state_stays_and_does_not_matter(mode):
     model, plain = gpt2(attn_pdrop=0.5).train(), gpt2()
     model(TOKENS, labels=TOKENS).loss.backward()
     model.transformer.h[0].requires_grad_(False).eval()
+    modules = list(model.transformer.h.modules())
 
     def state():
         layers = model.transformer.h
         parameters = [(id(each), each.requires_grad, each.grad.tolist()) for each in layers.parameters()]
-        return parameters, [each.training for each in layers.modules()], torch.get_rng_state().tolist()
+        return parameters, [each.training for each in modules], torch.get_rng_state().tolist()
 
     before = state()
     with mode():
@@ -242,10 +243,10 @@ def test_an_interruption_restores_the_model(monkeypatch):
 def test_a_fit_that_does_harm_is_dropped(monkeypatch):
     monkeypatch.setattr(fitting, "_RATE", 100.0)
     model = gpt2()
-    before = fingerprint(model.transformer.h)[1]
+    before = [each.tolist() for each in model.transformer.h.parameters()]
     report = swap(model, "rotary", fit=texts())
     assert "did not help" in str(report) and report.needs_fine_tuning
-    assert fingerprint(model.transformer.h)[1] == before
+    assert [each.tolist() for each in model.transformer.h.parameters()] == before
 
 
 def test_a_second_fit_keeps_the_two_vectors():

@@ -19,7 +19,7 @@ from torch_rope.attention.core import attend
 from torch_rope.attention.visibility import Visibility
 from torch_rope.encodings import PositionEncoding
 from torch_rope.encodings.biases import distances
-from torch_rope.integrations import hf_compat
+from torch_rope.integrations import hf_compat, relay
 from torch_rope.integrations.editing import View, stock_class
 from torch_rope.integrations.seam import Attention, LayerCall, WrittenOut
 
@@ -80,7 +80,7 @@ class BuildsNoSquare:
     _patched: tuple[str, ...]  # the names of its arguments
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        given = {**{self._patched[index]: each for index, each in enumerate(args)}, **kwargs}
+        given = relay.by_name(self._patched, args, kwargs)
         if _suits_blocks(self, given):
             return super().forward(*args, **kwargs)  # type: ignore[misc]
         return stock_class(self).forward(self, *args, **kwargs)

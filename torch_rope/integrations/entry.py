@@ -29,7 +29,7 @@ class SendsPositions:
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         entry = self._swap_entry
-        given = {name: args[index] for index, name in enumerate(entry.arguments[: len(args)])} | kwargs
+        given = relay.by_name(entry.arguments, args, kwargs)
         tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
         ids = given.get("position_ids")
         ids = None if ids is None or ids.ndim > 2 else ids.reshape(-1, ids.shape[-1])
@@ -39,11 +39,14 @@ class SendsPositions:
         if tokens is not None and (missing := [name for name in entry.defaults if given.get(name) is None]):
             slots = _count(tokens, None, given).expand(len(tokens), -1)
             defaults = {"position_ids": slots, "token_type_ids": torch.zeros_like(slots)}
-            args, kwargs = (), given | {name: defaults[name] for name in missing}
-        with relay.carrying(relay.Positions(ids, counted)):
+            args, kwargs = (), {**given, **{name: defaults[name] for name in missing}}
+        outer = relay.set_positions(relay.Positions(ids, counted))
+        try:
             if entry.limits:
                 return self._stock_class.forward(_without_limits(self, entry.limits), *args, **kwargs)
             return super().forward(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            relay.set_positions(outer)
 
 
 def _count(tokens: Tensor, mask: Any, given: dict[str, Any]) -> Tensor:

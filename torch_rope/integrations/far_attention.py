@@ -46,7 +46,7 @@ class LayerWithFarKeys(seam.LayerCall):
     def __init__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().__init__(module, args, kwargs)
         self.layer: FarLayer = module._far
-        self.given = {self.layer.arguments[index]: each for index, each in enumerate(args)} | kwargs
+        self.given = relay.by_name(self.layer.arguments, args, kwargs)
         if self.layer.written_out is not None and not self.given.get("output_attentions"):
             mask = self.given.get("attention_mask")
             self.written_out = seam.WrittenOut(self.layer.written_out.scale, False, mask)
@@ -173,7 +173,8 @@ class FarCall(LayerWithFarKeys):
             return attention.stock(q.to(v.dtype), k.to(v.dtype), v, mask, attention.causal)
         if option:
             raise ValueError(self._refusal(option))
-        visibility = self._visibility(mask, queries, attention.causal)._replace(positions=positions)
+        seen = self._visibility(mask, queries, attention.causal)
+        visibility = Visibility(seen.causal, None, seen.key_padding_mask, None, positions, seen.allowed)
         if not self._keys_are_encoded():
             q, k = encoding.encode_qk(q, k, positions, 0)
         q, k = q.to(v.dtype), k.to(v.dtype)  # under autocast, a norm can leave them wider than v

@@ -86,7 +86,7 @@ class SwappedCall(LayerCall):
         self.key_positions: Tensor | None = None
         self.keys_are_rotated = False
         if self.layer.reads_positions and given is not None:
-            self.kwargs = kwargs | {"position_ids": torch.zeros_like(given)}
+            self.kwargs = {**kwargs, "position_ids": torch.zeros_like(given)}
         if (where := self.layer.bias_argument) is not None:
             row = args[where] if isinstance(where, int) else kwargs[where]
             self.args, self.kwargs = relay.replaced(

@@ -6,8 +6,6 @@ also files the positions under its input, which the checkpoint keeps alive.
 
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -30,18 +28,10 @@ def positions() -> Positions:
     return getattr(_local, "positions", None) or Positions()
 
 
-def set_positions(present: Positions | None) -> None:
-    _local.positions = present
-
-
-@contextmanager
-def carrying(present: Positions) -> Iterator[None]:
-    outer = getattr(_local, "positions", None)
-    _local.positions = present
-    try:
-        yield
-    finally:
-        _local.positions = outer
+def set_positions(present: Positions | None) -> Positions | None:
+    """Returns the earlier ones."""
+    earlier, _local.positions = getattr(_local, "positions", None), present
+    return earlier
 
 
 def grid() -> tuple[int, int]:
@@ -86,6 +76,11 @@ def first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None
         each for each in (*args, kwargs.get("hidden_states"), *kwargs.values()) if torch.is_tensor(each)
     ]
     return tensors[0] if tensors else None
+
+
+def by_name(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments. Traced code does not join dicts with |, which torch 2.6 cannot compile."""
+    return {**{name: args[index] for index, name in enumerate(names[: len(args)])}, **kwargs}
 
 
 def replaced(args: tuple[Any, ...], kwargs: dict[str, Any], old: Any, new: Any) -> tuple[Any, Any]:

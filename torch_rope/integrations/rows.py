@@ -112,7 +112,7 @@ class ResamplesRows:
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._swap_rows.argument is not None:
-            args, kwargs = args[: self._swap_rows.argument], kwargs | {"interpolate_pos_encoding": True}
+            args, kwargs = args[: self._swap_rows.argument], {**kwargs, "interpolate_pos_encoding": True}
         return super().forward(*args, **kwargs)  # type: ignore[misc]
 
     def interpolate_pos_encoding(self, embeddings: Tensor, height: int, width: int) -> Tensor:

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch_rope._core.precision import compute_dtype
 from torch_rope.integrations import hf_compat
 from torch_rope.integrations.editing import View, globals_used, override, stock_class
-from torch_rope.integrations.relay import replaced
+from torch_rope.integrations.relay import by_name, replaced
 
 # The global names through which a transformers layer finds its attention function.
 REGISTRY, EAGER = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
@@ -176,7 +176,7 @@ def _attend(
 
     def stock(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool) -> tuple[Tensor, Any]:
         flags = {"is_causal": False} if was_causal and not causal else {}
-        out, weights = function(module, q, k, v, mask, **options | flags)
+        out, weights = function(module, q, k, v, mask, **{**options, **flags})
         return out.transpose(1, 2), weights
 
     scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
@@ -198,7 +198,7 @@ class CatchesAttention(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is F.scaled_dot_product_attention:
-            return self._sdpa({_SDPA_ARGUMENTS[index]: each for index, each in enumerate(args)} | kwargs)
+            return self._sdpa(by_name(_SDPA_ARGUMENTS, args, kwargs))
         if self.call.has_attended:
             pass
         elif self.scores_shape and function in _SOFTMAXES:
@@ -265,7 +265,8 @@ class TakesOverAttention(CatchesAttention):
         elif function in _PRODUCTS:
             weights, v = args
             q, k = given["query"].to(v.dtype), given["key"].to(v.dtype)  # some layers widen these two
-            rest = {"query": q, "key": k, "value": v, "attn_mask": stated.mask, "is_causal": stated.causal}
+            mask = None if stated.mask is None else stated.mask[..., : k.shape[-2]]  # version 4 adds a column
+            rest = {"query": q, "key": k, "value": v, "attn_mask": mask, "is_causal": stated.causal}
             out = self._sdpa({**given, **rest}).reshape(*weights.shape[:-1], -1)
             return out * weights.to(out.dtype)  # ones, unless the layer has masked whole heads
         return _traceable(function)(*args, **kwargs)
