@@ -1,7 +1,7 @@
 """Measure recall and perplexity past the trained length: `extend_context` against two published methods.
 
-    python scripts/measure_context.py --passages 8 2 4 1 --picture recall.png
-    python scripts/measure_context.py --model EleutherAI/pythia-160m --multiples 4 --passages 4 --methods zoned
+    python scripts/measure_context.py --passages 4 2 4 1 --picture recall.png
+    python scripts/measure_context.py --model EleutherAI/pythia-410m --multiples 4 --passages 3 --methods zoned
 
 Each pass of the model is added to --results, and is not run again. The texts come with Python: parts of its
 language reference, and the source of some modules.
