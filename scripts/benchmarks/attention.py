@@ -80,6 +80,7 @@ def _forms() -> dict[str, nn.Module]:
     return {
         "rotary": block(encoding=rope),
         "rotary, window 256": block(encoding=rope, sliding_window=256),
+        "zoned, trained on 512": block(encoding=tr.Zoned(rope, 512)),
         "rectified, window 512": block(encoding=tr.Rectified(rope, 512)),
         "xPos": block(encoding=tr.XPos(64)),
         "ALiBi": block(encoding=tr.ALiBi(8)),
